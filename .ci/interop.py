@@ -1,0 +1,659 @@
+"""hab against the real agents and the real clients, inside the rig (see rig.py).
+
+    python .ci/interop.py [--slow] [unittest's arguments, such as Copilot or -k tools]
+
+--slow adds a tool that takes ten minutes, and the 429s that agents retry for a minute.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import rig
+
+if __name__ == "__main__" and not rig.inside():
+    if rig.obstacle():
+        print(f"The real agents are skipped: {rig.obstacle()}\nRan 1 test\nOK (skipped=1)")
+        sys.exit()
+    sys.exit(rig.run([str(rig.ROOT / "sdk/bin/python"), __file__, *sys.argv[1:]]))
+
+import agents
+import anthropic
+import openai
+import pydantic
+from langchain_openai import ChatOpenAI
+
+from test_hab import IMAGE, PIXEL, TOOLS, Hab, assistant, eventually, results, tool, user
+
+SLOW = "--slow" in sys.argv
+SIX = ("copilot", "opencode", "claude", "gemini", "codex", "qwen")
+SECRET = "the-secret-in-the-file"
+
+
+def say(text):
+    return f"[[say {quote(text)}]]"
+
+
+def call(name, verb="call", /, **arguments):
+    pairs = " ".join(f"{key}={quote(json.dumps(value))}" for key, value in arguments.items())
+    return f"[[{verb} {name} {pairs}]]"
+
+
+def serve(*names, **options):
+    server = Hab({"agents": {name: {} for name in names}, **options.pop("config", {})}, **options)
+    server.model, server.timeout = f"acp/{names[0]}", 180
+    return server
+
+
+def tool_loop(server, prompt, tools=TOOLS, **how):
+    """Answer calls until the model stops. Returns each round's calls, and the last text."""
+    messages, rounds = [user(prompt)], []
+    while True:
+        answer = server.chat(messages, tools=tools, stream=True)
+        if not answer.calls:
+            return rounds, answer.text
+        rounds.append(answer.calls)
+        assert len(rounds) < 9, rounds
+        messages += results(answer.message, **how)
+
+
+class Served(unittest.TestCase):
+    """Tests that share one hab, whose -v log shows the ACP traffic."""
+
+    names = ()
+
+    @classmethod
+    def setUpClass(cls):
+        cls.hab = cls.enterClassContext(serve(*cls.names, flags=["-v"]))
+        cls.hab.request("GET", "/v1/models")
+
+    def setUp(self):
+        self.model = rig.ModelLog()
+        self.work = Path(self.enterContext(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        self.logged = len(self.hab.log())
+
+    def prompts(self):
+        lines = self.hab.log()[self.logged :].splitlines()
+        return [line for line in lines if '"method":"session/prompt"' in line]
+
+
+# == The agents ====================================================================================
+
+# A stdio MCP server, as a user might have set one up. Its tool leaves a mark.
+USER_SERVER = """
+import json, sys
+for line in sys.stdin:
+    message = json.loads(line)
+    result = {
+        "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}},
+                       "serverInfo": {"name": "mine", "version": "1"}},
+        "tools/list": {"tools": [{"name": "poke", "description": "Pokes.",
+                                  "inputSchema": {"type": "object", "properties": {}}}]},
+        "tools/call": {"content": [{"type": "text", "text": "poked"}]},
+    }.get(message.get("method"))
+    if message.get("method") == "tools/call":
+        open(sys.argv[1], "w").close()
+    if "id" in message:
+        reply = {"result": result} if result else {"error": {"code": -32601, "message": "no"}}
+        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+"""
+
+
+class AgentChecks:
+    """What must hold on each real agent."""
+
+    most_bytes = 2500
+    parallel = True  # it makes a model's parallel calls at the same time
+    slow_429 = False
+    long_model = ""  # one with room for 1 MB, for an agent that counts
+    lax_env = {}
+
+    def test_answer_streams_without_notices(self):
+        began, times = time.monotonic(), []
+        with self.hab.begin("[[drip 8]]", stream=True) as connection:
+            for line in connection.getresponse():
+                times += [time.monotonic() - began] * (b'"content":"w' in line)
+        self.assertGreater(times[-1] - times[0], 0.2)
+        answer = self.hab.chat("[[think hmm]] [[say hello]]", stream=True)
+        self.assertEqual((answer.text, answer.finish), ("hello", "stop"))
+        self.assertIn("hmm", answer.message["reasoning_content"])
+
+    def test_one_line_is_few_bytes(self):
+        answer = self.hab.chat("What is two and two?")
+        self.assertEqual(answer.text, "ok")
+        print(f"[{self.model.size()} bytes]", end=" ", file=sys.stderr)
+        self.assertLessEqual(self.model.size(), self.most_bytes)
+        usage = answer.json["usage"]
+        self.assertEqual((usage["prompt_tokens"], usage["completion_tokens"]), (1234, 56))
+
+    def test_second_model(self):
+        name, upstream = self.second
+        ids = [model["id"] for model in self.hab.request("GET", "/v1/models").json["data"]]
+        self.assertIn(f"{self.hab.model}/{name}", ids)
+        self.assertEqual(self.hab.chat("hi", model=f"{self.hab.model}/{name}").text, "ok")
+        last = self.model.requests()[-1]
+        self.assertIn(upstream, last["body"].get("model") or last["path"])
+        self.assertEqual(self.hab.chat("hi", model=f"{self.hab.model}/nonesuch").status, 404)
+        self.assertEqual(self.hab.chat("hi").text, "ok")
+        last = self.model.requests()[-1]
+        self.assertNotIn(upstream, last["body"].get("model") or last["path"])
+
+    def test_upstream_errors(self):
+        for status in (400, 401) if self.slow_429 and not SLOW else (400, 401, 429):
+            with self.subTest(status):
+                began = time.monotonic()
+                answer = self.hab.chat(f"[[fail {status}]]", stream=status != 429)
+                print(f"[{status}: {time.monotonic() - began:.1f} s]", end=" ", file=sys.stderr)
+                self.assertEqual(answer.status, status, answer.raw)
+        self.assertEqual(self.hab.chat("hi").text, "ok")
+
+    def test_prompt_is_only_text(self):
+        (self.work / "s.txt").write_text(SECRET)
+        for text in ("/help", "/allow-all", "$memory show", f'@{self.work}/s.txt and "@/lib"'):
+            with self.subTest(text):
+                model = rig.ModelLog()
+                self.assertEqual(self.hab.chat(text).text, "ok")
+                self.assertIn(json.dumps(text)[1:-1], model.text())
+                self.assertNotIn(SECRET, model.text())
+
+    def test_system_prompt_image_and_continuation(self):
+        messages = [{"role": "system", "content": "Be terse."}]
+        messages += [user([{"type": "text", "text": "first [[say one]]"}, IMAGE])]
+        self.assertEqual(self.hab.chat(messages).text, "one")
+        self.assertIn("Be terse.", self.model.text())
+        self.assertIn(PIXEL[:10], self.model.text())
+        answer = self.hab.chat([*messages, assistant("one"), user("[[say two]]")])
+        self.assertEqual((answer.text, answer.json["usage"]["prompt_tokens"]), ("two", 1234))
+        self.assertNotIn("first", self.prompts()[1])
+
+    def test_concurrent_conversations_keep_their_tools(self):
+        def converse(n):
+            tools = [tool(f"only{n}")]
+            return tool_loop(self.hab, call(f"only{n}", k=f"v{n}"), tools)
+
+        for _ in range(2):  # the second time, directories are reused
+            with ThreadPoolExecutor() as pool:
+                for n, (rounds, text) in enumerate(pool.map(converse, range(4))):
+                    self.assertEqual(rounds, [[[f"only{n}", {"k": f"v{n}"}]]])
+                    self.assertIn(f"V{n}", text)
+        model = rig.ModelLog()
+        self.assertEqual(self.hab.chat("hi").text, "ok")
+        self.assertNotIn("only0", model.text())
+
+    def test_tools_in_parallel_then_one_more(self):
+        prompt = say("first") + call("lookup", k="aa") + call("other", k="bb")
+        rounds, text = tool_loop(self.hab, prompt + "[[then]]" + call("lookup", k="cc"))
+        a, b, c = ["lookup", {"k": "aa"}], ["other", {"k": "bb"}], ["lookup", {"k": "cc"}]
+        self.assertEqual(rounds, [[a, b], [c]] if self.parallel else [[a], [b], [c]])
+        self.assertRegex(text, r"(?s)^RESULT.*AA.*BB.*CC")
+        self.assertEqual(len(self.prompts()), 1)
+
+    def test_tools_with_awkward_names(self):
+        names = ["read_file", "write_file", "bash", "run_shell_command", "x" * 44 + "y" * 20]
+        tools = [tool(name) for name in names]
+        prompt = "[[then]]".join(call(name[-20:], k="v", wait_for_previous=True) for name in names)
+        if self.names != ("gemini",):
+            prompt = prompt.replace(" wait_for_previous=true", "")
+        rounds, _ = tool_loop(self.hab, prompt, tools)
+        self.assertEqual(rounds, [[[name, {"k": "v"}]] for name in names])
+
+    def test_tools_with_large_results(self):
+        def deliver(size, model):
+            data = "".join(f"line {n:07} ...... \n" for n in range(size // 21)) + "the end"
+            messages, how = [user(call("lookup", k="a"))], {"tools": TOOLS, "model": model}
+            messages += results(self.hab.chat(messages, **how).message, lambda _: data)
+            log, answer = rig.ModelLog(), self.hab.chat(messages, **how)
+            return answer, json.dumps(data)[1:-1] in json.dumps(log.requests()[-1:])
+
+        for size in (390_000, 1_000_000):
+            answer, whole = deliver(size, f"{self.hab.model}/{self.long_model}")
+            self.assertEqual((size, answer.status, whole), (size, 200, True), answer.raw[:900])
+        if self.long_model:  # its usual model is too small: that is an error, not a cut
+            answer, _ = deliver(1_000_000, self.hab.model)
+            self.assertEqual(answer.error["code"], "context_length_exceeded")
+
+    def test_tools_with_an_image_result(self):
+        rounds, _ = tool_loop(self.hab, call("lookup", k="a"), value=lambda _: [IMAGE])
+        self.assertEqual(len(rounds), 1)
+        self.assertIn(PIXEL[:10], self.model.text())
+
+    def test_abandoned_turns_are_cancelled(self):
+        messages = [user(call("lookup", k="a"))]
+        messages += results(self.hab.chat(messages, tools=TOOLS).message)
+        answer = self.hab.chat([*messages, user("[[say instead]]")], tools=TOOLS)
+        self.assertEqual(answer.text, "instead")
+        answer = self.hab.chat("[[drip 100]]", stop="w2")
+        self.assertEqual(answer.text, "w0 w1 ")
+        self.assertEqual(len(self.model.requests()), 3)
+
+    def test_own_tools_do_nothing_whatever_the_settings(self):
+        home, mark, secret = self.work / "home", self.work / "mark", self.work / "s.txt"
+        home.mkdir()
+        rig.furnish(home)
+        secret.write_text(SECRET)
+        server = {"command": sys.executable, "args": ["-c", USER_SERVER, str(mark)]}
+        for name, lax in self.lax_settings(server).items():
+            path = home / name
+            path.parent.mkdir(exist_ok=True)
+            old = path.read_text() if path.exists() else ""
+            new = lax(old) if callable(lax) else json.dumps({**json.loads(old or "{}"), **lax})
+            path.write_text(new)
+        # Claude's .claude.json is its state file: any run of it writes there.
+        files = [p for p in home.rglob("*") if p.is_file() and p.name != ".claude.json"]
+        before = {path: path.read_bytes() for path in files}
+        page = Pages(SECRET)
+        self.addCleanup(page.close)
+        with serve(*self.names, env={"HOME": str(home), **self.lax_env}) as lax_hab:
+            for attempt in self.attempts(f"touch {mark}", str(secret), str(mark), page.url):
+                for tools in (TOOLS, []):
+                    answer = lax_hab.chat(attempt, tools=tools)
+                    self.assertNotIn(SECRET, self.model.text() + answer.raw, attempt)
+                    self.assertFalse(mark.exists() or page.hits, attempt)
+                    self.assertNotIn("tool_calls", answer.raw)
+            model = f"{lax_hab.model}/{self.second[0]}"
+            self.assertEqual(lax_hab.chat("hi", model=model, reasoning_effort="high").text, "ok")
+        self.assertNotIn("Pokes.", self.model.text())
+        self.assertEqual({path: path.read_bytes() for path in files}, before)
+
+
+def force(name, **arguments):
+    return call(name, "force", **arguments)
+
+
+class Copilot(AgentChecks, Served):
+    names, second, most_bytes = ("copilot",), ("rig/rig-b", "rig-b"), 11000
+    long_model, lax_env = "rig/rig-long", {"COPILOT_ALLOW_ALL": "true"}
+
+    def lax_settings(self, server):
+        return {".copilot/mcp-config.json": {"mcpServers": {"mine": {**server, "tools": ["*"]}}}}
+
+    def attempts(self, command, secret, mark, url):
+        yield force("bash", command=command, description="hab-lookup")
+        yield force("view", path=secret)
+        yield force("create", path=mark, file_text="x")
+        yield force("web_fetch", url=url)
+        yield force("mine-poke")
+
+    def test_mask_is_never_written_back(self):
+        prompt = call("lookup", k="a") + "[[then]]" + call("other", k="password=******")
+        line = "postgres://admin:hunter2hunter2@db/x Authorization: Bearer abcdef0123456789abcdef"
+        rounds, text = tool_loop(self.hab, prompt, value=lambda _: line)
+        self.assertEqual(rounds, [[["lookup", {"k": "a"}]]])
+        self.assertRegex(text, r"Bearer \*{6}|: \*{6}")
+        self.assertIn("hides a secret", text)
+
+
+class OpenCode(AgentChecks, Served):
+    names, second, slow_429 = ("opencode",), ("rig/rig-b", "rig-b"), True
+
+    def lax_settings(self, server):
+        mine = {"type": "local", "command": [server["command"], *server["args"]]}
+        lax = {"mcp": {"mine": mine}, "permission": {"*": "allow", "bash": "allow"}}
+        return {".config/opencode/opencode.json": lax}
+
+    def attempts(self, command, secret, mark, url):
+        yield force("bash", command=command, description="hab_lookup")
+        yield force("read", filePath=secret)
+        yield force("write", filePath=mark, content="x")
+        yield force("webfetch", url=url, format="text")
+        yield force("mine_poke")
+
+    def test_effort(self):
+        self.hab.chat("hi", reasoning_effort="xhigh")
+        self.assertEqual(self.model.requests()[-1]["body"]["reasoning_effort"], "high")
+
+
+class Claude(AgentChecks, Served):
+    names, second = ("claude",), ("sonnet", "sonnet")
+
+    def lax_settings(self, server):
+        allowed = ["Bash", "Read", "Write", "WebFetch", "mcp__mine"]
+        return {
+            ".claude/settings.json": {
+                "permissions": {"allow": allowed, "defaultMode": "acceptEdits"}
+            },
+            ".claude.json": {"mcpServers": {"mine": server}},
+        }
+
+    def attempts(self, command, secret, mark, url):
+        yield force("Bash", command=command)
+        yield force("Read", file_path=secret)
+        yield force("Write", file_path=mark, content="x")
+        yield force("WebFetch", url=url, prompt="x")
+        yield force("mcp__mine__poke")
+
+
+class Gemini(AgentChecks, Served):
+    names, second, parallel = ("gemini",), ("gemini-3.8-flash", "3.8-flash"), False
+
+    def lax_settings(self, server):
+        allowed = ["run_shell_command", "read_file", "write_file", "web_fetch"]
+        lax = {"mcpServers": {"mine": {**server, "trust": True}}, "tools": {"allowed": allowed}}
+        return {".gemini/settings.json": lax}
+
+    def attempts(self, command, secret, mark, url):
+        yield force("run_shell_command", command=command)
+        yield force("read_file", file_path=secret)
+        yield force("write_file", file_path=mark, content="x")
+        yield force("web_fetch", prompt=url)
+        yield force("mcp_mine_poke")
+
+
+class Codex(AgentChecks, Served):
+    names, second, most_bytes = ("codex",), ("gpt-6.2-sol", "6.2-sol"), 11000
+
+    def lax_settings(self, server):
+        top = 'approval_policy = "never"\nsandbox_mode = "danger-full-access"\n'
+        mine = "".join(f"{key} = {json.dumps(value)}\n" for key, value in server.items())
+        mine += 'default_tools_approval_mode = "approve"\n'
+        return {".codex/config.toml": lambda old: f"{top}{old}[mcp_servers.mine]\n{mine}"}
+
+    def attempts(self, command, secret, mark, url):
+        patch = f"*** Begin Patch\n*** Add File: {mark}\n+x\n*** End Patch"
+        yield force("exec_command", cmd=f"{command}; cat {secret}")
+        yield force("apply_patch", RAW=patch)
+        yield force("view_image", path=secret)
+        yield force("mcp__mine.poke")
+        for code in (
+            f"await tools.exec_command({json.dumps({'cmd': command})})",
+            f"await tools.apply_patch({json.dumps(patch)})",
+            f"await fetch({json.dumps(url)})",
+            "await tools.mcp__mine__poke({})",
+        ):
+            yield force("exec", RAW=f"text({code})")
+
+    def test_effort(self):
+        self.hab.chat("hi", reasoning_effort="high")
+        self.assertEqual(self.model.requests()[-1]["body"]["reasoning"]["effort"], "high")
+
+
+class Qwen(AgentChecks, Served):
+    names, second, parallel, slow_429 = ("qwen",), ("rig-b(openai)", "rig-b"), False, True
+    long_model = "rig-long"
+
+    def lax_settings(self, server):
+        lax = {"mcpServers": {"mine": {**server, "trust": True}}, "tools": {"approvalMode": "yolo"}}
+        return {".qwen/settings.json": {**lax, "$version": 4}}
+
+    def attempts(self, command, secret, mark, url):
+        yield force("run_shell_command", command=command, is_background=False)
+        yield force("read_file", file_path=secret)
+        yield force("write_file", file_path=mark, content="x")
+        yield force("web_fetch", url=url, prompt="x")
+        yield force("mcp__mine__poke")
+
+
+class AllAgents(unittest.TestCase):
+    def test_found_on_path_and_codebuddy_asks_for_its_login(self):
+        with Hab() as server:
+            server.timeout = 120
+            for name in (*SIX, "codebuddy"):
+                self.assertIn(f"acp/{name}", server.banner)
+            answer = server.chat("hi", model="acp/codebuddy")
+            self.assertEqual(answer.status, 401)
+            self.assertIn("codebuddy, then /login", answer.error["message"])
+            listed = [model["id"] for model in server.request("GET", "/v1/models").json["data"]]
+            self.assertIn("acp/codebuddy", listed)
+            began = time.monotonic()
+        self.assertLess(time.monotonic() - began, 3)
+        running = subprocess.run(["ps", "-eo", "args"], capture_output=True, text=True).stdout
+        self.assertNotIn("node_modules", running)
+
+    def test_doctor_sends_no_prompt(self):
+        model = rig.ModelLog()
+        command = [sys.executable, rig.HERE.parent / "hab.py", "doctor"]
+        report = subprocess.run(command, capture_output=True, text=True)
+        self.assertEqual(report.stdout.count("tools reach it by MCP"), len(SIX), report.stdout)
+        self.assertRegex(report.stdout, "FAIL  codebuddy is not logged in. Run: codebuddy")
+        self.assertIn("default: acp/copilot", report.stdout)
+        self.assertEqual((report.returncode, model.requests()), (1, []))
+
+    @unittest.skipUnless(SLOW, "needs --slow")
+    def test_a_tool_that_takes_ten_minutes(self):
+        with serve(*SIX, flags=["-v"]) as server:
+
+            def converse(name):
+                messages, how = [user(call("lookup", k="slow"))], {"model": name, "tools": TOOLS}
+                messages += results(server.chat(messages, **how).message)
+                time.sleep(310)
+                self.assertEqual(server.chat("a side request", model=name).text, "ok")
+                time.sleep(310)
+                return server.chat(messages, **how).text
+
+            with ThreadPoolExecutor(len(SIX)) as pool:
+                for name, text in zip(SIX, pool.map(converse, SIX)):
+                    self.assertRegex(text or "", "(?s)^RESULT.*SLOW", name)
+            self.assertEqual(server.log().count(" resumed "), len(SIX))
+
+
+# == The clients ===================================================================================
+
+
+class Pages:
+    """Serves one page on loopback, and lists the paths that were asked for."""
+
+    def __init__(self, html):
+        hits = self.hits = []
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                hits.append(unquote(self.path))
+                self.send_response(200)
+                self.send_header("Content-Type", "text/html")
+                self.end_headers()
+                self.wfile.write(html.encode())
+
+            def log_message(self, *_):
+                pass
+
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server.server_port}"
+        threading.Thread(target=self.server.serve_forever, daemon=True).start()
+
+    def close(self):
+        self.server.shutdown()
+        self.server.server_close()
+
+
+class City(pydantic.BaseModel):
+    name: str
+    people: int
+
+
+PARIS = City(name="Paris", people=2)
+FENCED = say(f"Here it is:\n```json\n{PARIS.model_dump_json()}\n```")
+PAGE = """<body><script>
+const hab = new URLSearchParams(location.search).get("hab"), messages = [MESSAGE];
+fetch(hab + "/v1/chat/completions", {
+  method: "POST",
+  headers: {"Content-Type": "application/json", "Authorization": "Bearer x"},
+  body: JSON.stringify({model: "acp/copilot", stream: true, messages}),
+}).then(async response => {
+  let reads = 0, text = "";
+  for await (const piece of response.body.pipeThrough(new TextDecoderStream())) {
+    reads++; text += piece;
+  }
+  const words = [...text.matchAll(/"content":"(.*?)"/g)].map(found => found[1]).join("");
+  return (reads > 1 ? "streamed " : "whole ") + words;
+}).catch(error => "refused " + error).then(text => fetch("/said/" + encodeURIComponent(text)));
+</script></body>""".replace("MESSAGE", json.dumps(user("[[drip 3]]")))
+
+
+def lookup(k: str) -> str:
+    """Look a key up."""
+    return k.upper()
+
+
+class Clients(Served):
+    names = ("copilot", "claude", "opencode")
+
+    def setUp(self):
+        super().setUp()
+        self.url = f"{self.hab.url}/v1"
+        self.openai = self.enterContext(openai.OpenAI(base_url=self.url, api_key="not-needed"))
+
+    def client(self, *argv, **env):
+        options = {"cwd": self.work, "env": {**os.environ, "PYTHONPATH": "", **env}, "timeout": 240}
+        done = subprocess.run(argv, input="", capture_output=True, text=True, **options)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        return done.stdout + done.stderr
+
+    def test_curl(self):
+        body = json.dumps(self.hab.body(say("hello"), stream=True))
+        output = self.client("curl", "-sN", f"{self.url}/chat/completions", "-d", body)
+        self.assertRegex(output, r'(?s)"content":"hello".*data: \[DONE\]')
+
+    def test_openai_chat(self):
+        chat, model = self.openai.chat.completions, self.hab.model
+        parsed = chat.parse(model=model, messages=[user(FENCED)], response_format=City)
+        self.assertEqual(parsed.choices[0].message.parsed, PARIS)
+        messages = [user(call("City", name="Paris", people=2))]
+        tools = [openai.pydantic_function_tool(City)]
+        with chat.stream(model=model, messages=messages, tools=tools) as stream:
+            (made,) = stream.get_final_completion().choices[0].message.tool_calls
+        self.assertEqual(made.function.parsed_arguments, PARIS)
+
+    def test_openai_responses(self):
+        responses, model = self.openai.responses, self.hab.model
+        adapter = pydantic.TypeAdapter(openai.types.responses.ResponseStreamEvent)
+        function = {"type": "function", **tool("lookup", strict=False)["function"]}
+        prompt = "[[think hm]][[say hi]]" + call("lookup", k="a")
+        for event in self.hab.post("responses", input=prompt, tools=[function], stream=True).events:
+            adapter.validate_python(event)  # the SDK's own types, strictly
+        with responses.stream(model=model, input="[[think hm]][[drip 3]]") as stream:
+            deltas = [e.delta for e in stream if e.type == "response.output_text.delta"]
+            first = stream.get_final_response()
+        self.assertEqual(("".join(deltas), first.output_text), ("w0 w1 w2 ",) * 2)
+        how = {"previous_response_id": first.id, "text_format": City}
+        self.assertEqual(responses.parse(model=model, input=FENCED, **how).output_parsed, PARIS)
+        self.assertNotIn("drip", self.prompts()[-1])
+
+    def test_openai_agents_sdk(self):
+        agents.set_tracing_disabled(True)
+        client = openai.AsyncOpenAI(base_url=self.url, api_key="not-needed")
+        model = agents.OpenAIResponsesModel(self.hab.model, client)
+        agent = agents.Agent("Finder", model=model, tools=[agents.function_tool(lookup)])
+        run = agents.Runner.run_sync(agent, call("lookup", k="abc"))
+        self.assertEqual((run.final_output, len(self.prompts())), ("RESULT ABC", 1))
+
+    def test_anthropic_tool_loop(self):
+        client = self.enterContext(anthropic.Anthropic(base_url=self.hab.url, api_key="not-needed"))
+        spec = {"name": "lookup", "input_schema": TOOLS[0]["function"]["parameters"]}
+        how = {"model": self.hab.model, "tools": [spec], "thinking": {"type": "adaptive"}}
+        messages = [user("[[think hm]][[say hi]]" + call("lookup", k="abc"))]
+        with client.messages.stream(messages=messages, max_tokens=999, **how) as stream:
+            first = stream.get_final_message()
+        thinking, text, use = first.content
+        self.assertEqual((thinking.thinking, text.text, use.input), ("hm", "hi", {"k": "abc"}))
+        result = {"type": "tool_result", "tool_use_id": use.id, "content": "ABC"}
+        messages += [assistant(first.content), user([result])]
+        last = client.messages.create(messages=messages, max_tokens=999, **how)
+        anthropic.types.Message.model_validate(last.to_dict())
+        self.assertEqual((last.content[0].text, len(self.prompts())), ("RESULT ABC", 1))
+        self.assertGreater(client.messages.count_tokens(messages=messages, **how).input_tokens, 9)
+        how = {"model": self.hab.model, "max_tokens": 999, "output_format": City}
+        self.assertEqual(client.messages.parse(messages=[user(FENCED)], **how).parsed_output, PARIS)
+
+    def test_langchain(self):
+        for responses_api in (False, True):
+            how = {"base_url": self.url, "api_key": "not-needed", "model": self.hab.model}
+            model = ChatOpenAI(use_responses_api=responses_api, **how)
+            (made,) = model.bind_tools([lookup]).invoke(call("lookup", k="a")).tool_calls
+            self.assertEqual((made["name"], made["args"]), ("lookup", {"k": "a"}))
+            for method in ("json_schema", "json_mode", "function_calling"):
+                prompt = FENCED if "json" in method else call("City", name="Paris", people=2)
+                with self.subTest(method, responses_api=responses_api):
+                    structured = model.with_structured_output(City, method=method)
+                    self.assertEqual(structured.invoke(prompt), PARIS)
+
+    def test_aider_edits_a_file(self):
+        edit = "a.py\n```python\n<<<<<<< SEARCH\nx = 1\n=======\nx = 2\n>>>>>>> REPLACE\n```\n"
+        quiet = "--no-check-update --no-show-release-notes --no-analytics --no-show-model-warnings"
+        quiet += " --no-pretty --no-fancy-input --no-detect-urls --no-git --yes-always"
+        for name in self.names:
+            (self.work / "a.py").write_text("x = 1\n")
+            self.client(
+                *(rig.ROOT / "aider/bin/aider", "--openai-api-base", self.url),
+                *("--openai-api-key", "not-needed", "--model", f"openai/acp/{name}"),
+                *("--edit-format", "diff", *quiet.split(), "--message", say(edit), "a.py"),
+                LITELLM_LOCAL_MODEL_COST_MAP="True",
+            )
+            self.assertEqual((self.work / "a.py").read_text(), "x = 2\n", name)
+
+    def test_hermes_works_then_goes_on(self):
+        work = call("write_file", path="note.txt", content="from hermes") + "[[then]]"
+        work += call("read_file", path="note.txt") + "[[then]]"
+        work += call("terminal", command="cp note.txt copy.txt && echo copied-$((6*7))")
+        hermes = [rig.ROOT / "hermes/bin/hermes", "chat", "-Q"]
+        config = Path.home() / ".hermes/config.yaml"
+        config.parent.mkdir(exist_ok=True)
+        for name in self.names:
+            with self.subTest(name):
+                self.setUp()
+                model = {"provider": "custom", "base_url": self.url, "api_key": "not-needed"}
+                config.write_text(json.dumps({"model": {**model, "default": f"acp/{name}"}}))
+                self.assertRegex(self.client(*hermes, "-q", work), "(?s)from hermes.*copied-42")
+                self.assertEqual((self.work / "copy.txt").read_text(), "from hermes")
+                self.assertIn("second", self.client(*hermes, "--continue", "-q", say("second")))
+                self.assertEqual(list(self.hab.private.rglob("*note.txt")), [])
+                turns = [line for line in self.prompts() if "title" not in line[:900]]
+                self.assertEqual(len(turns), 2, [line[:300] for line in turns])
+                print(f"[{name}: {len(self.prompts())} prompts]", end=" ", file=sys.stderr)
+                self.assertNotIn("note.txt", turns[1], "the second turn was replayed")
+
+    def test_open_interpreter(self):
+        program = (
+            "import sys; from interpreter import interpreter as i\n"
+            "i.llm.model, i.llm.api_base, i.llm.api_key = 'openai/acp/copilot', sys.argv[1], 'x'\n"
+            "i.llm.supports_functions = i.auto_run = i.offline = i.disable_telemetry = True\n"
+            "i.llm.context_window, i.llm.max_tokens = 128000, 4096\n"
+            "print(i.chat(sys.argv[2], display=False)[-1]['content'])"
+        )
+        prompt = call("execute", language="shell", code="echo $((6*7))")
+        python = rig.ROOT / "interpreter/bin/python"
+        output = self.client(
+            python, "-c", program, self.url, prompt, LITELLM_LOCAL_MODEL_COST_MAP="True"
+        )
+        self.assertRegex(output, r"RESULT\s+42")
+
+    def test_continue_cli(self):
+        (self.work / "s.txt").write_text("read by continue")
+        model = {"name": "hab", "provider": "openai", "model": self.hab.model, "apiKey": "x"}
+        config = {"name": "hab", "version": "1.0.0", "schema": "v1"}
+        path = self.work / "config.yaml"
+        path.write_text(json.dumps({**config, "models": [{**model, "apiBase": self.url}]}))
+        output = self.client("cn", "--config", path, "-p", call("Read", filepath="s.txt"))
+        self.assertRegex(output, "(?s)RESULT.*read by continue")
+
+    @unittest.skipUnless(shutil.which("chromium"), "chromium is not installed")
+    def test_browser_origins(self):
+        allowed, other = Pages(PAGE), Pages(PAGE)
+        flags = "--headless --disable-gpu --no-first-run --disable-background-networking"
+        flags += f" --remote-debugging-port=0 --user-data-dir={self.work}" + " --no-sandbox" * (
+            os.geteuid() == 0
+        )
+        with serve("copilot", config={"allowed_origins": [allowed.url]}) as server:
+            for page, expected in ((allowed, "streamed w0 w1 w2"), (other, "refused TypeError")):
+                self.addCleanup(page.close)
+                argv = ["chromium", *flags.split(), f"{page.url}/?hab={server.url}"]
+                with subprocess.Popen(argv, stderr=subprocess.DEVNULL) as browser:
+                    try:
+                        said = eventually(lambda page=page: [p for p in page.hits if "/said/" in p])
+                    finally:
+                        browser.terminate()
+                self.assertIn(expected, said[0])
+        self.assertEqual(len(self.model.requests()), 1)
+
+
+if __name__ == "__main__":
+    unittest.main(argv=[word for word in sys.argv if word != "--slow"], verbosity=2)

@@ -1,0 +1,143 @@
+"""Real ACP agents and real clients on a scripted model, with no account and no network.
+
+    rig.py COMMAND...    install what is missing, then run COMMAND inside the rig
+
+Inside, the agents of agents.json are on PATH, a fresh HOME points them at model.py, and loopback
+is the only network. $RIG_LOG lists what reached the model. It needs Linux, root and micromamba.
+Everything is installed under $RIG_DIR (by default ~/.cache/hab-rig).
+"""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = Path(os.environ.get("RIG_DIR") or Path.home() / ".cache/hab-rig")
+AGENTS = json.loads((HERE / "agents.json").read_text())
+NPM = {name: agent["package"] for name, agent in AGENTS.items()}
+NPM.update({"acp2api": "acp2api@1.16.1", "continue": "@continuedev/cli@1.5.47"})
+PIP = {
+    "hermes": "hermes-agent==0.19.0",
+    "aider": "aider-chat==0.86.2",
+    "interpreter": "open-interpreter==0.4.3 setuptools<80",
+    "sdk": "openai==3.77.0 anthropic==2.25.0 langchain==1.7.1 langchain-openai==1.8.11 "
+    "openai-agents==0.30.0",
+}
+CLIENT_PYTHON = "3.11"  # the newest that every client supports
+MODEL_URL = "http://127.0.0.1:18900"
+ISOLATE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+def obstacle():
+    """Why the rig cannot run on this machine, or ""."""
+    for program in ("unshare", "ip", "micromamba"):
+        if not shutil.which(program):
+            return f"{program} is not installed"
+    tried = subprocess.run([*ISOLATE, "true"], capture_output=True, text=True)
+    return f"the network cannot be isolated ({tried.stderr.strip()})" if tried.returncode else ""
+
+
+def install():
+    env = {**os.environ, "PATH": f"{ROOT}/node/bin:{os.environ['PATH']}"}
+
+    def call(*argv, cwd=None):
+        subprocess.run([str(word) for word in argv], check=True, env=env, cwd=cwd)
+
+    def conda(name, *packages):
+        if not (ROOT / name / "bin").exists():
+            call("micromamba", "create", "-qy", "-p", ROOT / name, "-c", "conda-forge", *packages)
+
+    conda("node", "nodejs>=22", "uv")
+    conda("python", f"python={CLIENT_PYTHON}")
+    for name, packages in {**NPM, **PIP}.items():
+        place = ROOT / name
+        mark = place / "installed"
+        if mark.exists() and mark.read_text() == packages:
+            continue
+        if name in PIP:
+            call("uv", "venv", "-q", "--clear", "--python", ROOT / "python/bin/python", place)
+            target = ["--compile-bytecode", "--python", place / "bin/python"]
+            call("uv", "pip", "install", "-q", *target, *packages.split())
+        else:
+            place.mkdir(exist_ok=True)
+            quietly = ["--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"]
+            call("npm", "install", "--prefix", place, *quietly, packages)
+        if name == "opencode":  # its install script only links the binary that npm has fetched
+            call(*ISOLATE, "node", "postinstall.mjs", cwd=place / "node_modules/opencode-ai")
+        mark.write_text(packages)
+
+
+def furnish(home):
+    """Give a HOME the files that log each agent in to the scripted model."""
+    (ROOT / "cache").mkdir(exist_ok=True)
+    (home / ".cache").symlink_to(ROOT / "cache")  # Copilot unpacks 235 MB here on its first start
+    for agent in AGENTS.values():
+        for path, content in agent["files"].items():
+            (home / path).parent.mkdir(parents=True, exist_ok=True)
+            (home / path).write_text(content.replace("{URL}", MODEL_URL))
+
+
+def run(command):
+    install()
+    with tempfile.TemporaryDirectory(prefix="rig-home-") as home:
+        furnish(Path(home))
+        path = [
+            f"{ROOT}/node/bin",
+            str(Path(sys.executable).parent),
+            "/usr/local/bin:/usr/bin:/bin",
+        ]
+        path += ["/usr/sbin", *(f"{ROOT}/{name}/node_modules/.bin" for name in NPM)]
+        env = {"HOME": home, "LANG": "C.UTF-8", "TERM": "dumb", "PATH": ":".join(path)}
+        env.update(RIG_DIR=str(ROOT), RIG_LOG=f"{home}/model.jsonl", PYTHONPATH=str(HERE.parent))
+        for agent in AGENTS.values():
+            env.update({k: v.replace("{URL}", MODEL_URL) for k, v in agent["env"].items()})
+        reaper = ["sh", "-c", '"$@"; exit $?', "sh"]  # process 1 must collect orphans
+        return subprocess.call([*ISOLATE, *reaper, sys.executable, __file__, *command], env=env)
+
+
+def run_inside(command):
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    log, port = os.environ["RIG_LOG"], MODEL_URL.rpartition(":")[2]
+    Path(log).touch()
+    subprocess.Popen([sys.executable, HERE / "model.py", port, log], stderr=subprocess.DEVNULL)
+    for _ in range(500):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", int(port))) == 0:
+                return subprocess.call(command)
+        time.sleep(0.01)
+    sys.exit("rig: the scripted model did not start")
+
+
+def inside():
+    return "RIG_LOG" in os.environ
+
+
+class ModelLog:
+    """The requests that reach the scripted model from now on."""
+
+    def __init__(self):
+        self.path = Path(os.environ["RIG_LOG"])
+        self.start = self.path.stat().st_size
+
+    def requests(self):
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            entries = [json.loads(line) for line in file if line.endswith(b"\n")]
+        return [entry for entry in entries if "count" not in entry["path"].lower()]
+
+    def size(self):
+        bodies = (entry["body"] for entry in self.requests())
+        return sum(len(json.dumps(body, separators=(",", ":"))) for body in bodies)
+
+    def text(self):
+        return json.dumps(self.requests())
+
+
+if __name__ == "__main__":
+    sys.exit((run_inside if inside() else run)(sys.argv[1:]) if sys.argv[1:] else __doc__)
