@@ -2,7 +2,7 @@
 
     python .ci/interop.py [--slow] [unittest's arguments, such as Copilot or -k tools]
 
---slow adds a tool that takes ten minutes, and the 429s that agents retry for a minute.
+--slow adds a tool that takes ten minutes, and the 429 that OpenCode retries for a minute.
 """
 
 import json
@@ -114,7 +114,7 @@ class AgentChecks:
 
     most_bytes = 2500
     parallel = True  # it makes a model's parallel calls at the same time
-    slow_429 = False
+    failures = (400, 401, 429)
     long_model = ""  # one with room for 1 MB, for an agent that counts
     lax_env = {}
 
@@ -149,7 +149,7 @@ class AgentChecks:
         self.assertNotIn(upstream, last["body"].get("model") or last["path"])
 
     def test_upstream_errors(self):
-        for status in (400, 401) if self.slow_429 and not SLOW else (400, 401, 429):
+        for status in self.failures:
             with self.subTest(status):
                 began = time.monotonic()
                 answer = self.hab.chat(f"[[fail {status}]]", stream=status != 429)
@@ -294,7 +294,8 @@ class Copilot(AgentChecks, Served):
 
 
 class OpenCode(AgentChecks, Served):
-    names, second, slow_429 = ("opencode",), ("rig/rig-b", "rig-b"), True
+    names, second = ("opencode",), ("rig/rig-b", "rig-b")
+    failures = (400, 401, 429) if SLOW else (400, 401)
 
     def lax_settings(self, server):
         mine = {"type": "local", "command": [server["command"], *server["args"]]}
@@ -378,8 +379,12 @@ class Codex(AgentChecks, Served):
 
 
 class Qwen(AgentChecks, Served):
-    names, second, parallel, slow_429 = ("qwen",), ("rig-b(openai)", "rig-b"), False, True
-    long_model = "rig-long"
+    names, second, parallel = ("qwen",), ("rig-b(openai)", "rig-b"), False
+    long_model, failures = "rig-long", (400, 401)
+
+    def test_a_429_that_it_retries_in_silence(self):
+        with serve("qwen", config={"turn_timeout_secs": 10}) as server:
+            self.assertEqual(server.chat("[[fail 429]]").status, 504)
 
     def lax_settings(self, server):
         lax = {"mcpServers": {"mine": {**server, "trust": True}}, "tools": {"approvalMode": "yolo"}}

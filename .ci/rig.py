@@ -95,6 +95,7 @@ def run(command):
         path += ["/usr/sbin", *(f"{ROOT}/{name}/node_modules/.bin" for name in NPM)]
         env = {"HOME": home, "LANG": "C.UTF-8", "TERM": "dumb", "PATH": ":".join(path)}
         env.update(RIG_DIR=str(ROOT), RIG_LOG=f"{home}/model.jsonl", PYTHONPATH=str(HERE.parent))
+        env.update({"AGENTS": os.environ["AGENTS"]} if "AGENTS" in os.environ else {})
         for agent in AGENTS.values():
             env.update({k: v.replace("{URL}", MODEL_URL) for k, v in agent["env"].items()})
         reaper = ["sh", "-c", '"$@"; exit $?', "sh"]  # process 1 must collect orphans
