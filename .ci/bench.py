@@ -30,7 +30,9 @@ from statistics import geometric_mean, median
 import rig
 
 if __name__ == "__main__" and not rig.inside():
-    sys.exit(rig.obstacle() or rig.run([sys.executable, __file__, *sys.argv[1:]]))
+    sys.exit(
+        rig.obstacle() or rig.run([str(rig.ROOT / "python/bin/python"), __file__, *sys.argv[1:]])
+    )
 
 from test_hab import FAKE_ARGS, Client, Hab, eventually, results, script, tool, user
 
@@ -281,8 +283,8 @@ def soak_request(server, n):
         assert answer.calls == [["tool0", {"k": word}]], answer.raw
         answer, expected = server.chat(messages + results(answer.message), **how), word
     if answer.error:
-        assert answer.error["code"] in ("agent_exited", "agent_error"), answer.raw
-        return f"error: {answer.error['code']}"
+        assert answer.error["code"] == "agent_lost", answer.raw
+        return "502, the agent was killed"
     assert answer.text.removeprefix("RESULT ").removeprefix("REPLAY ") == expected, answer.raw
     return "right"
 
