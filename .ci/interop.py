@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 import unittest
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -33,7 +33,18 @@ import openai
 import pydantic
 from langchain_openai import ChatOpenAI
 
-from test_hab import IMAGE, PIXEL, TOOLS, Hab, assistant, eventually, results, tool, user
+from test_hab import (
+    IMAGE,
+    INSTALLED,
+    PIXEL,
+    TOOLS,
+    Hab,
+    assistant,
+    eventually,
+    results,
+    tool,
+    user,
+)
 
 SLOW = "--slow" in sys.argv
 SIX = ("copilot", "opencode", "claude", "gemini", "codex", "qwen")
@@ -236,6 +247,30 @@ class AgentChecks:
         self.assertEqual(answer.text, "w0 w1 ")
         self.assertEqual(len(self.model.requests()), 3)
 
+    def test_own_tools_work_where_the_config_permits(self):
+        (name,), mark = self.names, self.work / "mark"
+        (self.work / "cwd").mkdir()
+        shell = self.asking_shell(f"touch {mark}")
+        cases = ("ask", "deny", False), ("ask", "approve", True), ("allow", "deny", True)
+        for mode, verdict, runs in cases:
+            entry = {"permissions": mode, "cwd": str(self.work / "cwd")}
+            with serve(name, config={"api_key": "a-long-key", "agents": {name: entry}}) as server:
+                key = server.post("sessions").json["id"]
+                with ThreadPoolExecutor() as pool:
+                    running = pool.submit(server.chat, shell, session_id=key)
+                    while not wait([running], 0.1).done:
+                        server.post(f"sessions/{key}/{verdict}")
+                answer = running.result()
+                self.assertEqual(mark.exists(), runs, answer.raw)
+                if runs:
+                    self.assertEqual((answer.text[:6], answer.calls), ("RESULT", []))
+                    mark.unlink()
+                if mode == "allow":  # the client's tools work beside the agent's
+                    self.assertIn("AA", tool_loop(server, call("lookup", k="aa"))[1])
+
+    def asking_shell(self, command):
+        return next(self.attempts(command, "", "", ""))
+
     def test_own_tools_do_nothing_whatever_the_settings(self):
         home, mark, secret = self.work / "home", self.work / "mark", self.work / "s.txt"
         home.mkdir()
@@ -373,6 +408,11 @@ class Codex(AgentChecks, Served):
         ):
             yield force("exec", RAW=f"text({code})")
 
+    def asking_shell(self, command):
+        arguments = {"cmd": command, "sandbox_permissions": "require_escalated"}
+        arguments = json.dumps({**arguments, "justification": "May I?"})
+        return force("exec", RAW=f"text(await tools.exec_command({arguments}))")
+
     def test_effort(self):
         self.hab.chat("hi", reasoning_effort="high")
         self.assertEqual(self.model.requests()[-1]["body"]["reasoning"]["effort"], "high")
@@ -413,6 +453,12 @@ class AllAgents(unittest.TestCase):
         self.assertLess(time.monotonic() - began, 3)
         running = subprocess.run(["ps", "-eo", "args"], capture_output=True, text=True).stdout
         self.assertNotIn("node_modules", running)
+
+    @unittest.skipUnless(INSTALLED, "HAB_INSTALLED lists no installed commands")
+    def test_installed(self):
+        for command in INSTALLED:
+            with serve("copilot", command=[command], env={"PYTHONPATH": ""}) as server:
+                self.assertEqual(server.chat(say("hello")).text, "hello")
 
     def test_doctor_sends_no_prompt(self):
         model = rig.ModelLog()

@@ -95,7 +95,9 @@ def run(command):
         path += ["/usr/sbin", *(f"{ROOT}/{name}/node_modules/.bin" for name in NPM)]
         env = {"HOME": home, "LANG": "C.UTF-8", "TERM": "dumb", "PATH": ":".join(path)}
         env.update(RIG_DIR=str(ROOT), RIG_LOG=f"{home}/model.jsonl", PYTHONPATH=str(HERE.parent))
-        env.update({"AGENTS": os.environ["AGENTS"]} if "AGENTS" in os.environ else {})
+        env.update(
+            {key: os.environ[key] for key in ("AGENTS", "HAB_INSTALLED") if key in os.environ}
+        )
         for agent in AGENTS.values():
             env.update({k: v.replace("{URL}", MODEL_URL) for k, v in agent["env"].items()})
         reaper = ["sh", "-c", '"$@"; exit $?', "sh"]  # process 1 must collect orphans
