@@ -40,6 +40,7 @@ from test_hab import (
     TOOLS,
     Hab,
     assistant,
+    block,
     eventually,
     results,
     tool,
@@ -128,6 +129,7 @@ class AgentChecks:
     failures = (400, 401, 429)
     long_model = ""  # one with room for 1 MB, for an agent that counts
     lax_env = {}
+    call_beside = call("lookup", k="aa")  # in a directory of the user's
 
     def test_answer_streams_without_notices(self):
         began, times = time.monotonic(), []
@@ -266,7 +268,8 @@ class AgentChecks:
                     self.assertEqual((answer.text[:6], answer.calls), ("RESULT", []))
                     mark.unlink()
                 if mode == "allow":  # the client's tools work beside the agent's
-                    self.assertIn("AA", tool_loop(server, call("lookup", k="aa"))[1])
+                    answer = server.chat(self.call_beside, tools=TOOLS)
+                    self.assertEqual(answer.calls, [["lookup", {"k": "aa"}]])
 
     def asking_shell(self, command):
         return next(self.attempts(command, "", "", ""))
@@ -331,6 +334,7 @@ class Copilot(AgentChecks, Served):
 class OpenCode(AgentChecks, Served):
     names, second = ("opencode",), ("rig/rig-b", "rig-b")
     failures = (400, 401, 429) if SLOW else (400, 401)
+    call_beside = say(block("lookup", {"k": "aa"}))
 
     def lax_settings(self, server):
         mine = {"type": "local", "command": [server["command"], *server["args"]]}
