@@ -211,6 +211,12 @@ class AgentChecks:
         self.assertRegex(text, r"(?s)^RESULT.*AA.*BB.*CC")
         self.assertEqual(len(self.prompts()), 1)
 
+    def test_tools_keep_the_models_order(self):
+        calls = [["lookup", {"k": key}] for key in "cadbc"]
+        for _ in range(8):
+            rounds, _ = tool_loop(self.hab, "".join(call(name, **how) for name, how in calls))
+            self.assertEqual([made for batch in rounds for made in batch], calls)
+
     def test_tools_with_awkward_names(self):
         names = ["read_file", "write_file", "bash", "run_shell_command", "x" * 44 + "y" * 20]
         tools = [tool(name) for name in names]
@@ -391,6 +397,7 @@ class Gemini(AgentChecks, Served):
 
 class Codex(AgentChecks, Served):
     names, second, most_bytes = ("codex",), ("gpt-6.2-sol", "6.2-sol"), 11000
+    parallel = False
 
     def lax_settings(self, server):
         top = 'approval_policy = "never"\nsandbox_mode = "danger-full-access"\n'
@@ -464,6 +471,12 @@ class AllAgents(unittest.TestCase):
             with serve("copilot", command=[command], env={"PYTHONPATH": ""}) as server:
                 self.assertEqual(server.chat(say("hello")).text, "hello")
 
+    def test_doctor_sees_that_claude_is_logged_out(self):
+        command = [sys.executable, rig.HERE.parent / "hab.py", "doctor", "claude"]
+        env = {key: value for key, value in os.environ.items() if "ANTHROPIC" not in key}
+        report = subprocess.run(command, capture_output=True, text=True, env=env)
+        self.assertIn("FAIL  claude is not logged in. Run: claude-agent-acp", report.stdout)
+
     def test_doctor_sends_no_prompt(self):
         model = rig.ModelLog()
         command = [sys.executable, rig.HERE.parent / "hab.py", "doctor"]
@@ -477,18 +490,22 @@ class AllAgents(unittest.TestCase):
     def test_a_tool_that_takes_ten_minutes(self):
         with serve(*SIX, flags=["-v"]) as server:
 
-            def converse(name):
-                messages, how = [user(call("lookup", k="slow"))], {"model": name, "tools": TOOLS}
+            def converse(name, seconds):
+                messages = [user(call("lookup", k=f"{name}{seconds}"))]
+                how = {"model": name, "tools": TOOLS}
                 messages += results(server.chat(messages, **how).message)
-                time.sleep(310)
+                time.sleep(seconds / 2)
                 self.assertEqual(server.chat("a side request", model=name).text, "ok")
-                time.sleep(310)
-                return server.chat(messages, **how).text
+                time.sleep(seconds / 2)
+                return server.chat(messages, **how).text or "(replayed)"
 
-            with ThreadPoolExecutor(len(SIX)) as pool:
-                for name, text in zip(SIX, pool.map(converse, SIX)):
-                    self.assertRegex(text or "", "(?s)^RESULT.*SLOW", name)
-            self.assertEqual(server.log().count(" resumed "), len(SIX))
+            cases, model = [*((name, 620) for name in SIX), ("qwen", 580)], rig.ModelLog()
+            with ThreadPoolExecutor(len(cases)) as pool:
+                for (name, seconds), text in zip(cases, pool.map(converse, *zip(*cases))):
+                    result = f"{name}{seconds}".upper()
+                    self.assertIn(result, model.text())
+                    gives_up = name == "qwen" and seconds > 600
+                    self.assertIn("(replayed)" if gives_up else result, text)
 
 
 # == The clients ===================================================================================
