@@ -118,8 +118,12 @@ class Bridge(Client):
     def first_token(self):
         began = time.perf_counter()
         with self.begin(f"What is {random.random()} squared?", stream=True) as connection:
-            times = [time.perf_counter() for line in connection.getresponse() if b'"ok"' in line]
-        return (times[0] - began) * 1000
+            lines = [(time.perf_counter(), line) for line in connection.getresponse()]
+        times = [(at - began) * 1000 for at, line in lines if b'"ok"' in line]
+        if not times:
+            print(f"{self.kind} gave no answer from {self.model}: {lines!r:.900}", flush=True)
+        assert times or self.kind != "hab"
+        return times[0] if times else None
 
     def cost(self, path, body, count):
         """Milliseconds of the clock and of the bridge's CPU, for each of `count` requests."""
@@ -144,7 +148,8 @@ class Table:
         self.rows = collections.defaultdict(lambda: {"hab": [], "acp2api": []})
 
     def add(self, row, bridge, value):
-        self.rows[row][bridge.kind].append(value)
+        if value is not None:
+            self.rows[row][bridge.kind].append(value)
 
     def show(self, groups=()):
         ratios = {}
