@@ -249,8 +249,8 @@ class AgentChecks:
     def test_abandoned_turns_are_cancelled(self):
         messages = [user(call("lookup", k="a"))]
         messages += results(self.hab.chat(messages, tools=TOOLS).message)
-        answer = self.hab.chat([*messages, user("[[say instead]]")], tools=TOOLS)
-        self.assertEqual(answer.text, "instead")
+        answer = self.hab.chat([*messages, user("[[anew]][[say instead]]")], tools=TOOLS)
+        self.assertEqual((answer.text, answer.calls), ("instead", []))
         answer = self.hab.chat("[[drip 100]]", stop="w2")
         self.assertEqual(answer.text, "w0 w1 ")
         self.assertEqual(len(self.model.requests()), 3)
