@@ -109,11 +109,12 @@ class Bridge(Client):
     def __exit__(self, *_):
         children = descendants(self.pid)
         self.process.terminate()
-        self.process.wait()
+        stop_ms = timed(self.process.wait)
         for pid in children:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         self.work.cleanup()
+        assert self.kind != "hab" or stop_ms < 3000, f"hab took {stop_ms:.0f} ms to stop"
 
     def first_token(self):
         began = time.perf_counter()

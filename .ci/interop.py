@@ -132,11 +132,8 @@ class AgentChecks:
     call_beside = call("lookup", k="aa")  # in a directory of the user's
 
     def test_answer_streams_without_notices(self):
-        began, times = time.monotonic(), []
-        with self.hab.begin("[[drip 8]]", stream=True) as connection:
-            for line in connection.getresponse():
-                times += [time.monotonic() - began] * (b'"content":"w' in line)
-        self.assertGreater(times[-1] - times[0], 0.2)
+        with self.hab.begin("[[drip 100000]]", stream=True) as connection:  # hours in all
+            self.assertTrue(any(b'"content":"w0' in line for line in connection.getresponse()))
         answer = self.hab.chat("[[think hmm]] [[say hello]]", stream=True)
         self.assertEqual((answer.text, answer.finish), ("hello", "stop"))
         self.assertIn("hmm", answer.message["reasoning_content"])
@@ -207,15 +204,19 @@ class AgentChecks:
         prompt = say("first") + call("lookup", k="aa") + call("other", k="bb")
         rounds, text = tool_loop(self.hab, prompt + "[[then]]" + call("lookup", k="cc"))
         a, b, c = ["lookup", {"k": "aa"}], ["other", {"k": "bb"}], ["lookup", {"k": "cc"}]
-        self.assertEqual(rounds, [[a, b], [c]] if self.parallel else [[a], [b], [c]])
+        self.assertIn(rounds, ([[a, b], [c]], [[a], [b], [c]]))
         self.assertRegex(text, r"(?s)^RESULT.*AA.*BB.*CC")
         self.assertEqual(len(self.prompts()), 1)
 
-    def test_tools_keep_the_models_order(self):
+    def test_tools_come_together_in_the_models_order(self):
         calls = [["lookup", {"k": key}] for key in "cadbc"]
+        sizes = []
         for _ in range(8):
             rounds, _ = tool_loop(self.hab, "".join(call(name, **how) for name, how in calls))
             self.assertEqual([made for batch in rounds for made in batch], calls)
+            sizes += map(len, rounds)
+        # On a busy machine an agent may pause between two calls, and so split any one batch.
+        self.assertEqual(max(sizes), len(calls) if self.parallel else 1, sizes)
 
     def test_tools_with_awkward_names(self):
         names = ["read_file", "write_file", "bash", "run_shell_command", "x" * 44 + "y" * 20]
@@ -460,8 +461,6 @@ class AllAgents(unittest.TestCase):
             self.assertIn("codebuddy, then /login", answer.error["message"])
             listed = [model["id"] for model in server.request("GET", "/v1/models").json["data"]]
             self.assertIn("acp/codebuddy", listed)
-            began = time.monotonic()
-        self.assertLess(time.monotonic() - began, 3)
         running = subprocess.run(["ps", "-eo", "args"], capture_output=True, text=True).stdout
         self.assertNotIn("node_modules", running)
 
