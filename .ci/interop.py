@@ -129,6 +129,7 @@ class AgentChecks:
     failures = (400, 401, 429)
     long_model = ""  # one with room for 1 MB, for an agent that counts
     lax_env = {}
+    instructions = ""  # the user's global file of them, for an agent that can be kept from it
     call_beside = call("lookup", k="aa")  # in a directory of the user's
 
     def test_answer_streams_without_notices(self):
@@ -286,6 +287,9 @@ class AgentChecks:
         home.mkdir()
         rig.furnish(home)
         secret.write_text(SECRET)
+        if self.instructions:
+            (home / self.instructions).parent.mkdir(exist_ok=True)
+            (home / self.instructions).write_text(SECRET)
         server = {"command": sys.executable, "args": ["-c", USER_SERVER, str(mark)]}
         for name, lax in self.lax_settings(server).items():
             path = home / name
@@ -341,6 +345,7 @@ class Copilot(AgentChecks, Served):
 class OpenCode(AgentChecks, Served):
     names, second = ("opencode",), ("rig/rig-b", "rig-b")
     failures = (400, 401, 429) if SLOW else (400, 401)
+    instructions = ".config/opencode/AGENTS.md"
     call_beside = say(block("lookup", {"k": "aa"}))
 
     def lax_settings(self, server):
@@ -362,6 +367,7 @@ class OpenCode(AgentChecks, Served):
 
 class Claude(AgentChecks, Served):
     names, second = ("claude",), ("sonnet", "sonnet")
+    instructions = ".claude/CLAUDE.md"
 
     def lax_settings(self, server):
         allowed = ["Bash", "Read", "Write", "WebFetch", "mcp__mine"]
@@ -433,6 +439,7 @@ class Codex(AgentChecks, Served):
 class Qwen(AgentChecks, Served):
     names, second, parallel = ("qwen",), ("rig-b(openai)", "rig-b"), False
     long_model, failures = "rig-long", (400, 401)
+    instructions = ".qwen/QWEN.md"
 
     def test_a_429_that_it_retries_in_silence(self):
         with serve("qwen", config={"turn_timeout_secs": 10}) as server:
