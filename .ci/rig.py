@@ -5,6 +5,10 @@
 Inside, the agents of agents.json are on PATH, a fresh HOME points them at model.py, and loopback
 is the only network. $RIG_LOG lists what reached the model. It needs Linux, root and micromamba.
 Everything is installed under $RIG_DIR (by default ~/.cache/hab-rig).
+
+In agents.json, `package` is one or more npm packages, or PyPI packages if the entry names a
+`python` version. `bin` is the folder of the agent's program, if npm does not link it. `files` go in
+HOME, each given as text or as a JSON object.
 """
 
 import json
@@ -20,14 +24,19 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = Path(os.environ.get("RIG_DIR") or Path.home() / ".cache/hab-rig")
 AGENTS = json.loads((HERE / "agents.json").read_text())
-NPM = {name: agent["package"] for name, agent in AGENTS.items()}
-NPM.update({"acp2api": "acp2api@1.16.1", "continue": "@continuedev/cli@1.5.47"})
+NPM = {
+    **{name: agent["package"] for name, agent in AGENTS.items() if "python" not in agent},
+    "acp2api": "acp2api@1.16.1",
+    "continue": "@continuedev/cli@1.5.47",
+    "aisdk": "ai@7.1.21 @ai-sdk/openai@4.0.145 zod@4.6.7",
+}
 PIP = {
+    **{name: agent["package"] for name, agent in AGENTS.items() if "python" in agent},
     "hermes": "hermes-agent==0.19.0",
     "aider": "aider-chat==0.86.2",
     "interpreter": "open-interpreter==0.4.3 setuptools<80",
     "sdk": "openai==3.77.0 anthropic==2.25.0 langchain==1.7.1 langchain-openai==1.8.11 "
-    "openai-agents==0.30.0",
+    "openai-agents==0.30.0 litellm==1.115.1 jsonschema==4.26.0 openresponses-types==2.4.0",
 }
 CLIENT_PYTHON = "3.11"  # the newest that every client supports
 MODEL_URL = "http://127.0.0.1:18900"
@@ -54,20 +63,22 @@ def install():
             call("micromamba", "create", "-qy", "-p", ROOT / name, "-c", "conda-forge", *packages)
 
     conda("node", "nodejs>=22", "uv")
-    conda("python", f"python={CLIENT_PYTHON}")
     for name, packages in {**NPM, **PIP}.items():
         place = ROOT / name
         mark = place / "installed"
         if mark.exists() and mark.read_text() == packages:
             continue
         if name in PIP:
-            call("uv", "venv", "-q", "--clear", "--python", ROOT / "python/bin/python", place)
+            version = AGENTS.get(name, {}).get("python", "")
+            base = f"python{version}"
+            conda(base, f"python={version or CLIENT_PYTHON}")
+            call("uv", "venv", "-q", "--clear", "--python", ROOT / base / "bin/python", place)
             target = ["--compile-bytecode", "--python", place / "bin/python"]
             call("uv", "pip", "install", "-q", *target, *packages.split())
         else:
             place.mkdir(exist_ok=True)
             quietly = ["--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"]
-            call("npm", "install", "--prefix", place, *quietly, packages)
+            call("npm", "install", "--prefix", place, *quietly, *packages.split())
         if name == "opencode":  # its install script only links the binary that npm has fetched
             call(*ISOLATE, "node", "postinstall.mjs", cwd=place / "node_modules/opencode-ai")
         mark.write_text(packages)
@@ -80,7 +91,8 @@ def furnish(home):
     for agent in AGENTS.values():
         for path, content in agent["files"].items():
             (home / path).parent.mkdir(parents=True, exist_ok=True)
-            (home / path).write_text(content.replace("{URL}", MODEL_URL))
+            text = content if isinstance(content, str) else json.dumps(content)
+            (home / path).write_text(text.replace("{URL}", MODEL_URL))
 
 
 def run(command):
@@ -93,6 +105,7 @@ def run(command):
             "/usr/local/bin:/usr/bin:/bin",
         ]
         path += ["/usr/sbin", *(f"{ROOT}/{name}/node_modules/.bin" for name in NPM)]
+        path += [f"{ROOT}/{name}/{a['bin']}" for name, a in AGENTS.items() if "bin" in a]
         env = {"HOME": home, "LANG": "C.UTF-8", "TERM": "dumb", "PATH": ":".join(path)}
         env.update(RIG_DIR=str(ROOT), RIG_LOG=f"{home}/model.jsonl", PYTHONPATH=str(HERE.parent))
         env.update(
