@@ -37,6 +37,7 @@ if __name__ == "__main__" and not rig.inside():
 from test_hab import FAKE_ARGS, Client, Hab, eventually, results, script, tool, user
 
 FAKE = {"command": sys.executable, "args": FAKE_ARGS}
+AS_MODEL = {"permissions": "deny", "settle_ms": 0}
 REAL = os.environ.get("AGENTS", "copilot opencode claude gemini codex qwen").split()
 BOOT_SECS, PAUSE_SECS = 8, 2  # before the first request, and between conversations
 
@@ -80,7 +81,7 @@ class Bridge(Client):
         command, *args = rig.AGENTS[self.model]["argv"] if self.model in REAL else [None]
         agent = {"command": command, "args": args} if command else FAKE
         if self.kind == "hab":
-            agent = agent if command else {**agent, "settle_ms": 0}
+            agent = agent if command else {**agent, **AS_MODEL}
             config = {"port": self.port, "agents": {self.model: agent}}
             program = [sys.executable, rig.HERE.parent / "hab.py"]
         else:
@@ -296,8 +297,8 @@ def soak_request(server, n):
 
 
 def soak():
-    config = {"agents": {"fake": {**FAKE, "settle_ms": 0}}}
-    with Hab(config, limits={"IDLE_SECS": 1, "UNUSED_SECS": 1, "PARKED_SECS": 5}) as server:
+    config = {"agents": {"fake": {**FAKE, **AS_MODEL}}}
+    with Hab(config, limits={"IDLE_SECS": 1, "PARKED_SECS": 5}) as server:
         pid = server.process.pid
 
         def at_rest():

@@ -1,0 +1,1 @@
+"""What each real agent's model sees, beside what the client sent."""

@@ -1,0 +1,1 @@
+"""What the client gets from each real agent when the model misbehaves."""
