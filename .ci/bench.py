@@ -3,15 +3,18 @@
     python .ci/bench.py [PART...]
 
     real        beside acp2api, on the six real agents (about ten minutes)
-    fake        beside acp2api, on the fake agent
+    fake        beside acp2api, on the fake agent; hab runs on the rig's Python and on this one
     endpoints   hab alone: each endpoint, a tool round, 64 streams, growth with the history
+    features    hab alone: seeding, failover, custom tools, documents, schemas, the page, `run`
     soak        20,000 requests, with agents killed and clients dropped; fails on a leak
-    memory      each real agent's memory over 200 conversations
+    memory      all agents at rest, and each real agent over 200 conversations
+    model       a real small model, through hab and directly (see bench_model.py); only if named
 
-$AGENTS narrows `real` and `memory` to some agents, such as "copilot qwen".
+$AGENTS narrows `real`, `memory` and `model` to some agents, such as "copilot qwen".
 hab runs the fake agent with `settle_ms: 0`, because acp2api does not wait for trailing text.
 """
 
+import base64
 import collections
 import contextlib
 import json
@@ -27,19 +30,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean, median
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import bench_model
 import rig
 
-if __name__ == "__main__" and not rig.inside():
-    sys.exit(
-        rig.obstacle() or rig.run([str(rig.ROOT / "python/bin/python"), __file__, *sys.argv[1:]])
-    )
-
-from test_hab import FAKE_ARGS, Client, Hab, eventually, results, script, tool, user
+from test_hab import FAKE_ARGS, Client, Hab, assistant, eventually, results, script, tool, user
 
 FAKE = {"command": sys.executable, "args": FAKE_ARGS}
 AS_MODEL = {"permissions": "deny", "settle_ms": 0}
 REAL = os.environ.get("AGENTS", "copilot opencode claude gemini codex qwen").split()
-BOOT_SECS, PAUSE_SECS = 8, 2  # before the first request, and between conversations
+OWN_PYTHON = os.environ.get("OWN_PYTHON", sys.executable)  # the one that this was started with
+BOOT_SECS, PAUSE_SECS = 8, 1  # before the first request, and between conversations
 
 
 def cpu(pid):
@@ -48,10 +50,10 @@ def cpu(pid):
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e6
 
 
-def memory(pid, key="VmRSS"):
+def memory(pid, key="VmRSS", file="status"):
     """In MB; 0 for a process that has gone."""
     with contextlib.suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/status").read_text().split(f"{key}:")[1].split()[0]) / 1024
+        return int(Path(f"/proc/{pid}/{file}").read_text().split(f"{key}:")[1].split()[0]) / 1024
     return 0
 
 
@@ -74,8 +76,10 @@ class Bridge(Client):
 
     timeout = 120
 
-    def __init__(self, kind, name):
-        self.kind, self.model = kind, name
+    def __init__(self, kind, name, python=sys.executable):
+        self.kind = kind
+        self.model = name
+        self.python = python
 
     def command(self, work):
         command, *args = rig.AGENTS[self.model]["argv"] if self.model in REAL else [None]
@@ -83,7 +87,7 @@ class Bridge(Client):
         if self.kind == "hab":
             agent = agent if command else {**agent, **AS_MODEL}
             config = {"port": self.port, "agents": {self.model: agent}}
-            program = [sys.executable, rig.HERE.parent / "hab.py"]
+            program = [self.python, rig.HERE.parent / "hab.py"]
         else:
             config = {"server": {"host": "127.0.0.1", "port": self.port, "cwd": work}}
             config["agents"] = [{"name": self.model, "type": "general", **agent}]
@@ -117,15 +121,30 @@ class Bridge(Client):
         self.work.cleanup()
         assert self.kind != "hab" or stop_ms < 3000, f"hab took {stop_ms:.0f} ms to stop"
 
-    def first_token(self):
+    def first_token(self, earlier=(), **more):
+        self.messages = [*earlier, user(f"What is {random.random()} squared?")]
         began = time.perf_counter()
-        with self.begin(f"What is {random.random()} squared?", stream=True) as connection:
+        with self.begin(self.messages, stream=True, **more) as connection:
             lines = [(time.perf_counter(), line) for line in connection.getresponse()]
         times = [(at - began) * 1000 for at, line in lines if b'"ok"' in line]
         if not times:
             print(f"{self.kind} gave no answer from {self.model}: {lines!r:.900}", flush=True)
         assert times or self.kind != "hab"
         return times[0] if times else None
+
+    def tool_loop(self, rounds):
+        """Milliseconds for that many rounds and the answer, or None if it cannot do them."""
+        steps = [f"[[call tool0 k=v{n}]]" for n in range(rounds)]
+        messages = [SYSTEM, user(f"{random.random()} {'[[then]]'.join(steps)}")]
+        began = time.perf_counter()
+        for done in range(rounds + 1):
+            answer = self.chat(messages, tools=TOOLS, stream=True)
+            if answer.error or len(answer.calls) != (done < rounds):
+                print(f"{self.kind} on {self.model} stopped at round {done}: {answer.raw[-200:]!r}")
+                assert self.kind != "hab"
+                return None
+            messages += results(answer.message)
+        return (time.perf_counter() - began) * 1000
 
     def cost(self, path, body, count):
         """Milliseconds of the clock and of the bridge's CPU, for each of `count` requests."""
@@ -157,52 +176,82 @@ class Table:
         ratios = {}
         print(f"{'':44}{'hab':>10}{'acp2api':>10}{'ratio':>8}")
         for row, figures in sorted(self.rows.items()):
-            ours, theirs = median(figures["hab"]), median(figures["acp2api"])
-            ratios[row] = theirs / ours
-            print(f"{row:44}{ours:10.2f}{theirs:10.2f}{ratios[row]:8.1f}")
+            ours = median(figures["hab"])
+            if figures["acp2api"]:
+                theirs = median(figures["acp2api"])
+                ratios[row] = theirs / ours
+                print(f"{row:44}{ours:10.2f}{theirs:10.2f}{ratios[row]:8.1f}")
+            else:
+                print(f"{row:44}{ours:10.2f}{'failed':>10}")
         for group in groups:
-            mean = geometric_mean(ratio for row, ratio in ratios.items() if row.startswith(group))
-            print(f"{group + ', geometric mean':64}{mean:8.1f}")
+            found = [ratio for row, ratio in ratios.items() if row.startswith(group)]
+            if found:
+                print(
+                    f"{f'{group}, geometric mean of {len(found)}':64}{geometric_mean(found):8.1f}"
+                )
 
 
-def alternating(name, rounds):
+def alternating(name, rounds, python=sys.executable):
     for _ in range(rounds):
         for kind in ("hab", "acp2api"):
-            with Bridge(kind, name) as bridge:
+            with Bridge(kind, name, python) as bridge:
                 yield bridge
 
 
 def real():
-    table, groups = Table(), ("bytes to the model", "first request, ms", "new conversation, ms")
+    """The first token of each kind of request, the bytes that a model gets, and a tool loop."""
+    table = Table()
+    groups = ("bytes", "first request", "one line", "like Hermes", "continued", "replay", "loop")
     for name in REAL:
-        for bridge in alternating(name, 3):
+        for bridge in alternating(name, 2):
+
+            def add(group, value, bridge=bridge):
+                table.add(f"{group}: {bridge.model}", bridge, value)
+
             time.sleep(BOOT_SECS)
-            table.add(f"{groups[1]}: {name}", bridge, bridge.first_token())
-            for _ in range(5):
+            add("first request", bridge.first_token())
+            for _ in range(3):
                 time.sleep(PAUSE_SECS)
                 model = rig.ModelLog()
-                table.add(f"{groups[2]}: {name}", bridge, bridge.first_token())
-                table.add(f"{groups[0]}: {name}", bridge, model.size())
+                add("one line", bridge.first_token())
+                add("bytes", model.size())
+            bridge.first_token([SYSTEM], tools=TOOLS)
+            for _ in range(3):
+                time.sleep(PAUSE_SECS)
+                add("like Hermes", bridge.first_token([SYSTEM], tools=TOOLS))
+            time.sleep(PAUSE_SECS)
+            for _ in range(3):
+                add(
+                    "continued",
+                    bridge.first_token([*bridge.messages, assistant("ok")], tools=TOOLS),
+                )
+            add("loop", bridge.tool_loop(10))
+            for _ in range(3):
+                time.sleep(PAUSE_SECS)
+                add("replay", bridge.first_token([SYSTEM, *history(25_000)]))
     table.show(groups)
 
 
 def fake():
-    table, path = Table(), "/v1/chat/completions"
+    path = "/v1/chat/completions"
+    hello = {"messages": [user("Hello")], "stream": True}
     flood = {"messages": [user(script(["flood", 50_000, "word "]))], "stream": True}
-    for bridge in alternating("fake", 7):
-        table.add("start, ms", bridge, bridge.start_ms)
-        hello = {"messages": [user("Hello")], "stream": True}
-        bridge.cost(path, hello, 20)
-        table.add("resident memory, MB", bridge, memory(bridge.pid))
-        table.add("CPU for a request, ms", bridge, bridge.cost(path, hello, 300)[1])
-        table.add("50,000 chunks, ms", bridge, bridge.cost(path, flood, 3)[0])
-        assert bridge.last.count(b"word ") == 50_000
-    table.show()
+    for python in (sys.executable, OWN_PYTHON):
+        table = Table()
+        for bridge in alternating("fake", 7, python):
+            table.add("start, ms", bridge, bridge.start_ms)
+            bridge.cost(path, hello, 20)
+            table.add("resident memory, MB", bridge, memory(bridge.pid))
+            table.add("CPU for a request, ms", bridge, bridge.cost(path, hello, 300)[1])
+            table.add("50,000 chunks, ms", bridge, bridge.cost(path, flood, 3)[0])
+            assert bridge.last.count(b"word ") == 50_000
+        print(f"hab on {python}")
+        table.show()
 
 
 def history(size, count=100):
     """Messages of about `size` bytes in all, each the same in every dialect."""
-    text = ('Line of "text", naïve.\n' * size)[: size // count * 3 // 4]
+    text = ('Line of "text", naïve.\n' * (size // count))[: size // count * 3 // 4]
     return [{"role": ("user", "assistant")[n % 2], "content": f"{n} {text}"} for n in range(count)]
 
 
@@ -216,6 +265,7 @@ def bodies(messages, tools):
 
 
 TOOLS = [tool(f"tool{n}", ["k", *"abcdefg"], description="Does a thing. " * 100) for n in range(17)]
+SYSTEM = {"role": "system", "content": "Follow the rule in this line, with care.\n" * 500}
 
 
 def tool_rounds(bridge, count=200):
@@ -231,11 +281,12 @@ def tool_rounds(bridge, count=200):
     return median(clocks), (cpu(bridge.pid) - before) / count
 
 
-def endpoints():
-    def show(row, figures):
-        print(f"{row:52}" + "".join(f"{figure:10.2f}" for figure in figures), flush=True)
+def show(row, figures):
+    print(f"{row:60}" + "".join(f"{figure:10.2f}" for figure in figures), flush=True)
 
-    print(f"{'':52}{'clock ms':>10}{'CPU ms':>10}")
+
+def endpoints():
+    print(f"{'':60}{'clock ms':>10}{'CPU ms':>10}")
     sizes = {"one line": ([], [], 400), "55 KB": (history(25_000), TOOLS, 100)}
     sizes["550 KB"] = (history(500_000, 1000), TOOLS, 20)
     with Bridge("hab", "fake") as bridge:
@@ -256,13 +307,67 @@ def endpoints():
                 lambda: list(pool.map(lambda p: bridge.chat(p, stream=True).text, [prompt] * 64))
             )
         show("64 streams of 1,000 chunks at once", (clock, cpu(bridge.pid) - before))
-    for megabytes in (1, 10):
+    for megabytes in (1, 10, 60):
         with Bridge("hab", "fake") as bridge:
             bridge.chat("warm")
-            body = {"messages": [*history(megabytes * 10**6, megabytes * 1000), user("Hello")]}
-            idle, figures = memory(bridge.pid), bridge.cost("/v1/chat/completions", body, 3)
-            peak = memory(bridge.pid, "VmHWM") - idle
-            show(f"{megabytes} MB of history (memory peaks {peak:.0f} MB over idle)", figures)
+            body = {"messages": [*history(megabytes * 10**6, megabytes * 100), user("Hello")]}
+            size = len(json.dumps(body)) / 2**20
+            idle = memory(bridge.pid)
+            figures = bridge.cost("/v1/chat/completions", body, 2)
+            times = (memory(bridge.pid, "VmHWM") - idle) / size
+            show(f"{size:.1f} MiB of history (memory peaks at {times:.1f} times that)", figures)
+
+
+def feature_requests(scale):
+    """Each (name, path, body), with inputs of about `scale` items."""
+    item = {"type": "object", "properties": {"day": {"type": "string", "format": "date"}}}
+    patterned = {"type": "object", "properties": {"day": {"pattern": r"^\d{4}-"}}}
+    rows = [{"day": f"{1000 + n}-01-02"} for n in range(scale)]
+    asking = [user(script(["say", json.dumps(rows)]))]
+    for name, items in (("schema", item), ("schema with a pattern", patterned)):
+        schema = {"type": "array", "items": items, "uniqueItems": True}
+        form = {"type": "json_schema", "schema": schema}
+        chat = {"response_format": {"type": "json_schema", "json_schema": form}}
+        yield name, "chat/completions", {"messages": asking, **chat}
+        yield name, "responses", {"input": asking, "text": {"format": form}}
+        yield name, "messages", {"messages": asking, "output_config": {"format": form}}
+    text = "A line of the document, with naïve words.\n" * scale * 10
+    file = {"filename": "a.txt", "file_data": base64.b64encode(text.encode()).decode()}
+    document = {"type": "document", "source": {"type": "text", "data": text}}
+    yield "document", "chat/completions", {"messages": [user([{"type": "file", "file": file}])]}
+    yield "document", "responses", {"input": [user([{"type": "input_file", **file}])]}
+    yield "document", "messages", {"messages": [user([document])]}
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: LINE+\n" * 20}
+    custom = [
+        {"type": "custom", "name": f"c{n}", "format": grammar} for n in range(scale // 10 + 1)
+    ]
+    yield "custom tools", "responses", {"input": "Hello", "tools": custom}
+    for path, body in bodies([*history(scale * 250, scale * 2), user("Hello")], []):
+        yield "seeded history", path, {**body, "model": "acp/claude"}
+        yield "failover past a dead agent", path, {**body, "model": "either"}
+
+
+def features():
+    """The fake agent stands in for Claude too, so these are hab's own costs."""
+    agents = {
+        "fake": {**FAKE, **AS_MODEL},
+        "claude": FAKE,
+        "dead": {**AS_MODEL, "command": "false"},
+    }
+    print(f"{'':60}{'clock ms':>10}{'CPU ms':>10}")
+    with Hab({"agents": agents, "models": {"either": ["acp/dead", "acp/fake"]}}) as server:
+        bridge = Bridge("hab", "fake")
+        bridge.port = server.port
+        bridge.pid = server.process.pid
+        for scale in (5, 5000):
+            for name, path, body in feature_requests(scale):
+                show(f"{name}, {scale} items, {path}", bridge.cost(f"/v1/{path}", body, 7))
+        show("status", bridge.cost("/v1/status", {}, 100))
+        show("the status page", bridge.cost("/", {}, 100))
+    for name in REAL:
+        argv = [sys.executable, rig.HERE.parent / "hab.py", "run", "echo", "--model", f"acp/{name}"]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE) as running:
+            show(f"`run` on {name}, until the client has started", [timed(running.stdout.readline)])
 
 
 def soak_request(server, n):
@@ -322,6 +427,23 @@ def soak():
 
 
 def agents_memory():
+    with Hab() as server:
+        server.timeout = 120
+
+        def show_total(when):
+            pids = [server.process.pid, *descendants(server.process.pid)]
+            total = sum(memory(pid, "Pss", "smaps_rollup") for pid in pids)
+            show(f"MB (PSS) with every agent on PATH, {when}", [total])
+
+        time.sleep(20)
+        show_total("20 s after start")
+        show("the first list of models, ms", [timed(lambda: server.request("GET", "/v1/models"))])
+        time.sleep(20)
+        show_total("20 s after that")
+        for name in REAL:
+            bridge = Bridge("hab", name)
+            bridge.port = server.port
+            show(f"first token of the first request to {name}, ms", [bridge.first_token()])
     print("MB of an agent and its children, after 1, 10, 50, 100, 150 and 200 conversations")
     for name in REAL:
         with Bridge("hab", name) as bridge:
@@ -334,11 +456,28 @@ def agents_memory():
             print(f"{name:10}" + "".join(f"{figure:8.0f}" for figure in figures), flush=True)
 
 
-PARTS = {"fake": fake, "endpoints": endpoints, "soak": soak, "real": real, "memory": agents_memory}
+PARTS = {
+    "fake": fake,
+    "endpoints": endpoints,
+    "features": features,
+    "soak": soak,
+    "real": real,
+    "memory": agents_memory,
+}
 
 if __name__ == "__main__":
-    if not PARTS.keys() >= set(sys.argv[1:]):
+    parts = sys.argv[1:] or list(PARTS)
+    if not {*PARTS, "model"} >= set(parts):
         sys.exit(__doc__)
-    for part in sys.argv[1:] or PARTS:
-        print(f"\n== {part}", flush=True)
-        PARTS[part]()
+    if rig.inside():
+        for part in parts:
+            print(f"\n== {part}", flush=True)
+            PARTS.get(part, bench_model.run)()
+    elif rig.obstacle():
+        sys.exit(rig.obstacle())
+    else:
+        if "model" in parts:
+            rig.install()
+            bench_model.install()
+        python = ["env", f"OWN_PYTHON={sys.executable}", str(rig.ROOT / "python/bin/python")]
+        sys.exit(rig.run([*python, __file__, *parts]))
