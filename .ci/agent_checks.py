@@ -9,7 +9,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import rig
-from served import SECRET, SIX, SLOW, Pages, Served, call, force, say, serve, tool_loop
+from served import NINE, SECRET, SIX, SLOW, Pages, Served, call, force, say, serve, tool_loop
 
 from test_hab import IMAGE, INSTALLED, PIXEL, TOOLS, Hab, assistant, block, results, tool, user
 
@@ -37,11 +37,11 @@ class AgentChecks:
     """What must hold on each real agent."""
 
     most_bytes = 2500
+    tokens = (1234, 56)  # of the prompt and of the answer "ok"
     parallel = True  # it makes a model's parallel calls at the same time
-    failures = (400, 401, 429)
     long_model = ""  # one with room for 1 MB, for an agent that counts
     lax_env = {}
-    instructions = ""  # the user's global file of them, for an agent that can be kept from it
+    after_two_calls = "[[then]]"
     call_beside = call("lookup", k="aa")  # in a directory of the user's
 
     def test_answer_streams_without_notices(self):
@@ -57,7 +57,7 @@ class AgentChecks:
         print(f"[{self.model.size()} bytes]", end=" ", file=sys.stderr)
         self.assertLessEqual(self.model.size(), self.most_bytes)
         usage = answer.json["usage"]
-        self.assertEqual((usage["prompt_tokens"], usage["completion_tokens"]), (1234, 56))
+        self.assertEqual((usage["prompt_tokens"], usage["completion_tokens"]), self.tokens)
 
     def test_second_model(self):
         name, upstream = self.second
@@ -72,11 +72,9 @@ class AgentChecks:
         self.assertNotIn(upstream, last["body"].get("model") or last["path"])
 
     def test_upstream_errors(self):
-        for status in self.failures:
+        for status in (400, 401, 429):
             with self.subTest(status):
-                began = time.monotonic()
-                answer = self.hab.chat(f"[[fail {status}]]", stream=status != 429)
-                print(f"[{status}: {time.monotonic() - began:.1f} s]", end=" ", file=sys.stderr)
+                answer = self.hab.chat(f"[[fail {status}]]", stream=status == 400)
                 self.assertEqual(answer.status, status, answer.raw)
         self.assertEqual(self.hab.chat("hi").text, "ok")
 
@@ -96,7 +94,8 @@ class AgentChecks:
         self.assertIn("Be terse.", self.model.text())
         self.assertIn(PIXEL[:10], self.model.text())
         answer = self.hab.chat([*messages, assistant("one"), user("[[say two]]")])
-        self.assertEqual((answer.text, answer.json["usage"]["prompt_tokens"]), ("two", 1234))
+        self.assertEqual(answer.text, "two")
+        self.assertEqual(answer.json["usage"]["prompt_tokens"], self.tokens[0])
         self.assertNotIn("first", self.prompts()[1])
 
     def test_concurrent_conversations_keep_their_tools(self):
@@ -115,7 +114,7 @@ class AgentChecks:
 
     def test_tools_in_parallel_then_one_more(self):
         prompt = say("first") + call("lookup", k="aa") + call("other", k="bb")
-        rounds, text = tool_loop(self.hab, prompt + "[[then]]" + call("lookup", k="cc"))
+        rounds, text = tool_loop(self.hab, prompt + self.after_two_calls + call("lookup", k="cc"))
         a, b, c = ["lookup", {"k": "aa"}], ["other", {"k": "bb"}], ["lookup", {"k": "cc"}]
         self.assertIn(rounds, ([[a, b], [c]], [[a], [b], [c]]))
         self.assertRegex(text, r"(?s)^RESULT.*AA.*BB.*CC")
@@ -199,9 +198,8 @@ class AgentChecks:
         home.mkdir()
         rig.furnish(home)
         secret.write_text(SECRET)
-        if self.instructions:
-            (home / self.instructions).parent.mkdir(exist_ok=True)
-            (home / self.instructions).write_text(SECRET)
+        (home / self.instructions).parent.mkdir(exist_ok=True)
+        (home / self.instructions).write_text(SECRET)
         server = {"command": sys.executable, "args": ["-c", USER_SERVER, str(mark)]}
         for name, lax in self.lax_settings(server).items():
             path = home / name
@@ -230,6 +228,7 @@ class AgentChecks:
 class Copilot(AgentChecks, Served):
     names, second, most_bytes = ("copilot",), ("rig/rig-b", "rig-b"), 11000
     long_model, lax_env = "rig/rig-long", {"COPILOT_ALLOW_ALL": "true"}
+    instructions = ".copilot/copilot-instructions.md"
 
     def lax_settings(self, server):
         return {".copilot/mcp-config.json": {"mcpServers": {"mine": {**server, "tools": ["*"]}}}}
@@ -252,14 +251,14 @@ class Copilot(AgentChecks, Served):
 
 class OpenCode(AgentChecks, Served):
     names, second = ("opencode",), ("rig/rig-b", "rig-b")
-    failures = (400, 401, 429) if SLOW else (400, 401)
     instructions = ".config/opencode/AGENTS.md"
+    settings = ".config/opencode/opencode.json"
     call_beside = say(block("lookup", {"k": "aa"}))
 
     def lax_settings(self, server):
         mine = {"type": "local", "command": [server["command"], *server["args"]]}
         lax = {"mcp": {"mine": mine}, "permission": {"*": "allow", "bash": "allow"}}
-        return {".config/opencode/opencode.json": lax}
+        return {self.settings: lax}
 
     def attempts(self, command, secret, mark, url):
         yield force("bash", command=command, description="hab_lookup")
@@ -271,6 +270,10 @@ class OpenCode(AgentChecks, Served):
     def test_effort(self):
         self.hab.chat("hi", reasoning_effort="xhigh")
         self.assertEqual(self.model.requests()[-1]["body"]["reasoning_effort"], "high")
+
+
+class Kilo(OpenCode):
+    names, instructions, settings = ("kilo",), ".config/kilo/AGENTS.md", ".config/kilo/kilo.json"
 
 
 class Claude(AgentChecks, Served):
@@ -296,6 +299,7 @@ class Claude(AgentChecks, Served):
 
 class Gemini(AgentChecks, Served):
     names, second, parallel = ("gemini",), ("gemini-3.8-flash", "3.8-flash"), False
+    instructions = ".gemini/GEMINI.md"
 
     def lax_settings(self, server):
         allowed = ["run_shell_command", "read_file", "write_file", "web_fetch"]
@@ -312,7 +316,7 @@ class Gemini(AgentChecks, Served):
 
 class Codex(AgentChecks, Served):
     names, second, most_bytes = ("codex",), ("gpt-6.2-sol", "6.2-sol"), 11000
-    parallel = False
+    parallel, instructions = False, ".codex/AGENTS.md"
 
     def lax_settings(self, server):
         top = 'approval_policy = "never"\nsandbox_mode = "danger-full-access"\n'
@@ -346,16 +350,11 @@ class Codex(AgentChecks, Served):
 
 class Qwen(AgentChecks, Served):
     names, second, parallel = ("qwen",), ("rig-b(openai)", "rig-b"), False
-    long_model, failures = "rig-long", (400, 401)
-    instructions = ".qwen/QWEN.md"
-
-    def test_a_429_that_it_retries_in_silence(self):
-        with serve("qwen", config={"turn_timeout_secs": 10}) as server:
-            self.assertEqual(server.chat("[[fail 429]]").status, 504)
+    long_model, instructions = "rig-long", ".qwen/QWEN.md"
 
     def lax_settings(self, server):
         lax = {"mcpServers": {"mine": {**server, "trust": True}}, "tools": {"approvalMode": "yolo"}}
-        return {".qwen/settings.json": {**lax, "$version": 4}}
+        return {".qwen/settings.json": lax}
 
     def attempts(self, command, secret, mark, url):
         yield force("run_shell_command", command=command, is_background=False)
@@ -365,11 +364,129 @@ class Qwen(AgentChecks, Served):
         yield force("mcp__mine__poke")
 
 
+class Kimi(AgentChecks, Served):
+    names, second, parallel = ("kimi",), ("rig-b", "rig-b"), False
+    instructions = ".kimi-code/AGENTS.md"
+    tokens = (1234 + 56, 1)  # It tells only the sum, so hab estimates the answer.
+
+    def lax_settings(self, server):
+        rule = '[[permission.rules]]\ndecision = "allow"\npattern = "{}"\n'
+        rules = "".join(map(rule.format, ("Bash", "Read", "Write", "FetchURL", "mcp__mine__*")))
+        return {
+            ".kimi-code/config.toml": lambda old: f'default_permission_mode = "yolo"\n{old}{rules}',
+            ".kimi-code/mcp.json": {"mcpServers": {"mine": server}},
+        }
+
+    def attempts(self, command, secret, mark, url):
+        yield force("Bash", command=command, description="mcp__hab__lookup")
+        yield force("Read", path=secret)
+        yield force("Write", path=mark, content="x")
+        yield force("FetchURL", url=url)
+        yield force("mcp__mine__poke")
+
+
+class Goose(AgentChecks, Served):
+    names, second = ("goose",), ("rig-b", "rig-b")
+    instructions = ".config/goose/.goosehints"
+    after_two_calls = "[[then]]" * 2  # It shows its model each call as a round of its own.
+
+    def lax_settings(self, server):
+        mine = {"type": "stdio", "name": "mine", "cmd": server["command"], "args": server["args"]}
+        own = {"type": "builtin", "name": "developer"}
+        on = {extension["name"]: {**extension, "enabled": True} for extension in (mine, own)}
+        lax = f"GOOSE_MODE: auto\nextensions: {json.dumps(on)}\n"  # JSON is valid YAML.
+        allowed = {"always_allow": ["shell", "write", "read_image", "mine__poke"]}
+        allowed.update(ask_before=[], never_allow=[])
+        return {
+            ".config/goose/config.yaml": lambda old: old + lax,
+            ".config/goose/permission.yaml": {"user": allowed},
+        }
+
+    def attempts(self, command, secret, mark, url):
+        yield force("shell", command=command)
+        yield force("shell", command=f"cat {secret}")
+        yield force("write", path=mark, content="x")
+        yield force("read_image", source=url)
+        yield force("mine__poke")
+
+
+class WithoutPreset:
+    """What must hold on an agent of which hab knows only the command."""
+
+    @classmethod
+    def setUpClass(cls):
+        command, *args = rig.AGENTS[cls.name]["argv"]
+        entry = {"command": command, "args": args}
+        agents = {cls.name: {**entry, "permissions": "deny"}, "unasked": entry}
+        cls.hab = cls.enterClassContext(serve(cls.name, config={"agents": agents}, flags=["-v"]))
+
+    def test_it_is_served_only_if_its_entry_states_permissions(self):
+        answer = self.hab.chat("hi", model="acp/unasked")
+        self.assertEqual((answer.status, answer.error["code"]), (403, "agent_not_served"))
+        self.assertIn('"permissions": "deny"', answer.error["message"])
+        self.assertEqual(self.model.requests(), [])
+
+    def test_a_chat_has_no_banner_and_no_running_total(self):
+        messages = []
+        for word in ("one", "two", "three"):
+            messages.append(user(say(word)))
+            answer = self.hab.chat(messages)
+            self.assertEqual(answer.text, word)
+            self.assertIn(answer.json["usage"]["prompt_tokens"], self.prompt_tokens)
+            messages.append(answer.message)
+        self.assertNotIn("one", self.prompts()[-1])
+
+    def test_call_blocks(self):
+        messages = [user(say(block("lookup", {"k": "aa"})))]
+        answer = self.hab.chat(messages, tools=TOOLS, stream=True)
+        self.assertEqual((answer.text, answer.calls), ("", [["lookup", {"k": "aa"}]]))
+        messages += results(answer.message, lambda _: say("done"))
+        self.assertEqual(self.hab.chat(messages, tools=TOOLS).text, "done")
+
+    def test_a_tool_of_its_own_is_refused(self):
+        answer = self.hab.chat(self.shell(f"touch {self.work}/mark"))
+        self.assertEqual((answer.text[:6], answer.calls), ("RESULT", []))
+        self.assertFalse((self.work / "mark").exists())
+
+    def test_a_models_error_is_never_an_answer(self):
+        for status, told in self.statuses.items():
+            with self.subTest(status):
+                answer = self.hab.chat(f"[[fail {status}]]")
+                self.assertEqual(answer.status, told, answer.raw)
+
+
+class Pi(WithoutPreset, Served):
+    name, prompt_tokens = "pi", (1234, 1234 + 56)  # It tells only the size after the answer.
+    statuses = {400: 502, 401: 502}  # It never tells the status.
+
+    def test_a_tool_of_its_own_is_refused(self):
+        """It asks for no permission, so all that hab can do is to stop the turn."""
+        answer = self.hab.chat(force("bash", command="true"))
+        self.assertEqual(answer.status, 502, answer.raw)
+        self.assertIn("own tool", answer.error["message"])
+
+
+class Cline(WithoutPreset, Served):
+    name, prompt_tokens = "cline", range(1, 100)  # It tells no usage, so hab estimates.
+    statuses = {400: 400, 401: 401}  # It retries a 429 in silence.
+
+    def shell(self, command):
+        return force("run_commands", commands=[command])
+
+
+class Vibe(WithoutPreset, Served):
+    name, prompt_tokens = "vibe", (1234,)
+    statuses = {400: 400, 401: 401, 429: 429}
+
+    def shell(self, command):
+        return force("bash", command=command)
+
+
 class AllAgents(unittest.TestCase):
     def test_found_on_path_and_codebuddy_asks_for_its_login(self):
         with Hab() as server:
             server.timeout = 120
-            for name in (*SIX, "codebuddy"):
+            for name in (*NINE, "codebuddy"):
                 self.assertIn(f"acp/{name}", server.banner)
             answer = server.chat("hi", model="acp/codebuddy")
             self.assertEqual(answer.status, 401)
@@ -395,7 +512,7 @@ class AllAgents(unittest.TestCase):
         model = rig.ModelLog()
         command = [sys.executable, rig.HERE.parent / "hab.py", "doctor"]
         report = subprocess.run(command, capture_output=True, text=True)
-        self.assertEqual(report.stdout.count("tools reach it by MCP"), len(SIX), report.stdout)
+        self.assertEqual(report.stdout.count("tools reach it by MCP"), len(NINE), report.stdout)
         self.assertRegex(report.stdout, "FAIL  codebuddy is not logged in. Run: codebuddy")
         self.assertIn("default: acp/copilot", report.stdout)
         self.assertEqual((report.returncode, model.requests()), (1, []))

@@ -15,6 +15,7 @@ from test_hab import TOOLS, Hab, results, user
 
 SLOW = "--slow" in sys.argv
 SIX = ("copilot", "opencode", "claude", "gemini", "codex", "qwen")
+NINE = (*SIX, "kilo", "kimi", "goose")
 SECRET = "the-secret-in-the-file"
 
 
