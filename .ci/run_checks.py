@@ -1,0 +1,188 @@
+"""Living with hab, on real agents: `hab run`, failover, the status page, and hab as a service."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+import unittest
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import client_checks as clients
+import rig
+from served import SIX, Pages, call, say, serve, tool_loop
+
+from test_hab import eventually, remove_tree
+
+
+def processes():
+    """The command line of each live process, by id. The rig has a process table of its own."""
+    listing = subprocess.check_output(["ps", "-eww", "-o", "pid=,stat=,args="], text=True)
+    rows = (line.split(None, 2) for line in listing.splitlines())
+    return {pid: args for pid, stat, args in rows if stat[0] != "Z" and args[:3] != "ps "}
+
+
+class Run(unittest.TestCase):
+    """The user's own settings send each client straight to the scripted model, past hab."""
+
+    def setUp(self):
+        self.home, self.work, programs = (clients.folder_for(self) for _ in range(3))
+        rig.furnish(self.home)
+        theirs = {"provider": "custom", "base_url": f"{rig.MODEL_URL}/v1", "default": "rig-a"}
+        for name, settings in {
+            ".hermes/config.yaml": {"model": theirs},
+            ".aider.conf.yml": {"model": "openai/rig-a", "openai-api-base": theirs["base_url"]},
+            ".claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": rig.MODEL_URL}},
+        }.items():
+            (self.home / name).parent.mkdir(exist_ok=True)
+            (self.home / name).write_text(json.dumps(settings))
+        (programs / "claude").symlink_to(clients.CLAUDE)
+        for name in ("hermes", "aider"):
+            (programs / name).symlink_to(rig.ROOT / name / "bin" / name)
+        path = f"{programs}:{os.environ['PATH']}"
+        self.env = {"HOME": str(self.home), "PATH": path, **clients.OFFLINE}
+
+    def check_run(self, command, words, prompts):
+        """Returns what the client printed."""
+        files = [Path(top, name) for top, _, names in os.walk(self.home) for name in names]
+        contents = {path: path.read_text() for path in files}
+        before = processes()
+        server = serve(
+            "copilot", "claude", flags=["-v", "run", *command, "--", *words], env=self.env
+        )
+        self.addCleanup(remove_tree, server.home)
+        how = {"cwd": self.work, "env": {**server.env, "PWD": self.work}, "timeout": 240}
+        done = subprocess.run(server.argv, input="", capture_output=True, text=True, **how)
+        requests = clients.requests_in(done.stderr)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr[-3000:] + requests)
+        self.assertEqual(len(clients.prompts_in(done.stderr)), prompts, requests)
+        model = command[-1] if "--model" in command else "acp/copilot"
+        self.assertEqual(set(re.findall(r"POST /v1/\S+ (\d+ \S+)", requests)), {f"200 {model}"})
+        self.assertEqual([path for path in files if path.read_text() != contents[path]], [])
+        self.assertEqual(list(server.private.glob("hab-*")), [])
+        eventually(lambda: processes().keys() <= before.keys())
+        return done.stdout
+
+    def check_coding(self, command, words, prompts):
+        self.assertIn("all-done", self.check_run(command, words, prompts))
+        self.assertEqual((self.work / "c.txt").read_text(), clients.EDITED)
+
+    def test_hermes(self):
+        output = self.check_run(["hermes"], ["chat", "-Q", "-q", clients.HERMES_WORK], 1)
+        self.assertIn("copied-42", output)
+        self.assertEqual((self.work / "copy.txt").read_text(), "from hermes")
+
+    def test_aider(self):
+        (self.work / "a.py").write_text("x = 1\n")
+        words = [*clients.AIDER_FLAGS, "--message", say(clients.AIDER_EDIT), "a.py"]
+        self.assertNotIn("Warning", self.check_run(["aider"], words, 1))
+        self.assertEqual((self.work / "a.py").read_text(), "x = 2\n")
+
+    def test_claude(self):
+        self.check_coding(["claude"], [*clients.CLAUDE_FLAGS, clients.claude_work(self.work)], 2)
+
+    def test_claude_on_claude(self):
+        words = [*clients.CLAUDE_FLAGS, clients.claude_work(self.work)]
+        self.check_coding(["claude", "--model", "acp/claude"], words, 2)
+
+    def test_codex(self):
+        self.check_coding(["codex"], [*clients.CODEX_FLAGS, clients.codex_work("acp/copilot")], 2)
+
+    def test_opencode(self):
+        self.check_coding(["opencode"], ["run", clients.opencode_work(self.work)], 3)
+
+
+class Quota(BaseHTTPRequestHandler):
+    """The scripted model, for as many requests as its server has `left`. Then it answers 429."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        status, kind = 429, "application/json"
+        error = {"type": "rate_limit_error", "message": "The quota is spent."}
+        answer = json.dumps({"type": "error", "error": error}).encode()
+        if self.server.left:
+            self.server.left -= "count_tokens" not in self.path
+            with urllib.request.urlopen(rig.MODEL_URL + self.path, body) as reply:
+                status, kind, answer = reply.status, reply.headers["Content-Type"], reply.read()
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.end_headers()
+        self.wfile.write(answer)
+
+    def log_message(self, *_):
+        pass
+
+
+class Serving(unittest.TestCase):
+    def test_quota_runs_out_in_a_tool_loop(self):
+        quota = self.enterContext(ThreadingHTTPServer(("127.0.0.1", 0), Quota))
+        quota.left = 2
+        threading.Thread(target=quota.serve_forever, daemon=True).start()
+        self.addCleanup(quota.shutdown)
+        claude = {"env": {"ANTHROPIC_BASE_URL": f"http://127.0.0.1:{quota.server_port}"}}
+        config = {"agents": {"claude": claude, "copilot": {}}}
+        config["models"] = {"best": ["acp/claude", "acp/copilot"]}
+        with serve("claude", config=config) as server:
+            server.model = "best"
+            rounds, text = tool_loop(server, clients.steps(*(call("lookup", k=k) for k in "abcd")))
+            self.assertEqual(rounds, [[["lookup", {"k": k}]] for k in "abcd"])
+            self.assertEqual(text, "RESULT A | B | C | D")
+            self.assertEqual(server.chat("hi").json["model"], "acp/copilot")
+            status = server.request("GET", "/v1/status").json
+        answered = [request["model"] for request in reversed(status["recent"])]
+        self.assertEqual(answered, ["acp/claude"] * 2 + ["acp/copilot"] * 4)
+        self.assertEqual([status["agents"][n]["prompts"] for n in ("claude", "copilot")], [1, 2])
+        self.assertRegex(status["agents"]["claude"]["last_error"], "(?i)quota|limit")
+
+    @clients.needs_chromium
+    def test_status_page_keeps_a_hostile_name_as_text(self):
+        watcher = Pages("")
+        self.addCleanup(watcher.close)
+        name = f'</b><img src="{watcher.url}/x"><script>document.write(6*7)</script>{{agents}}'
+        with serve("copilot") as server:
+            self.assertEqual(server.chat("hi").text, "ok")
+            self.assertEqual(server.chat("hi", model=name).status, 404)
+            argv = clients.browse(self, server.url, "--dump-dom")
+            page = subprocess.run(argv, capture_output=True, text=True, timeout=120).stdout
+        self.assertIn(f"<b>{html.escape(name, quote=False)}</b>", page)
+        self.assertNotRegex(page, "<img|<script")
+        self.assertRegex(page, r"(?s)acp/copilot</b> <[^>]*>ready<.*1,234 tokens in")
+        self.assertEqual(watcher.hits, [])
+
+    def test_with_only_a_services_environment(self):
+        # A unit is given HOME and a PATH, which must hold node as well as npm's commands.
+        for name in ("opencode", "qwen"):
+            folders = [os.path.dirname(shutil.which(program)) for program in (name, "node")]
+            env = [f"HOME={Path.home()}", "PATH=" + ":".join([*folders, "/usr/bin", "/bin"])]
+            command = [shutil.which("env"), "-i", *env, sys.executable, rig.HERE.parent / "hab.py"]
+            config = {"agents": {name: {"env": rig.AGENTS[name]["env"]}}}
+            with self.subTest(name), serve(name, config=config, command=command) as server:
+                self.assertEqual(tool_loop(server, call("lookup", k="a"))[1], "RESULT A")
+
+    def test_only_one_agent_stays_running(self):
+        def running():
+            commands = "\n".join(processes().values())
+            return set(re.findall(rf"{rig.ROOT}/(\w+)/", commands)) & set(rig.AGENTS)
+
+        with serve("copilot", config={"agents": {}}) as server:
+
+            def states():
+                agents = server.request("GET", "/v1/status").json["agents"]
+                return {name: facts["state"] for name, facts in agents.items()}
+
+            (warm,) = eventually(lambda: [n for n, state in states().items() if state == "ready"])
+            self.assertLessEqual(set(SIX), set(states()))
+            self.assertEqual(running(), {warm})
+            server.request("GET", "/v1/models")
+            while "starting" in states().values():  # hab puts a time limit on each start.
+                time.sleep(0.2)
+            eventually(lambda: running() == {warm})
+            ids = [model["id"] for model in server.request("GET", "/v1/models").json["data"]]
+            self.assertLessEqual({"acp/copilot/rig/rig-b", "acp/opencode/rig/rig-b"}, set(ids))
+            self.assertEqual(running(), {warm})
