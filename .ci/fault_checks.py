@@ -1,5 +1,6 @@
 """What the client gets from each real agent when the model, or the machine, misbehaves."""
 
+import contextlib
 import re
 import socket
 import subprocess
@@ -33,6 +34,7 @@ SCHEMAS = {
     "nulls": ({"type": "object", "properties": None, "required": None}, {}),
     "null_required": (holding(TEXT, required=None), {"v": "a"}),
     "untyped": (holding({}), {"v": [1, {"a": None}]}),
+    "titled": (holding({"title": "V"}), {"v": 1}),
     "type_list": (holding({"type": ["string", "null"]}, required=["v"]), {"v": None}),
     "any_of": (holding({"anyOf": [TEXT, {"type": "null"}], "default": None}), {"v": None}),
     "one_of": (holding({"oneOf": [TEXT, POINT]}), {"v": {"x": 1.5}}),
@@ -122,6 +124,7 @@ class FaultChecks:
 
     window = 200_000
     length, filtered = "length", "content_filter"
+    filtered_after_result = ""  # if that differs
     tells_retry_after = False
     exact_numbers = False
     setting = ""  # what points it at its model
@@ -129,7 +132,13 @@ class FaultChecks:
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        cls.first_listing = cls.hab.request("GET", f"/v1/models/{cls.hab.model}").json
+        with contextlib.suppress(AssertionError):  # On a busy machine, the first list comes early.
+            eventually(lambda: cls.listed_window() == cls.window)
+        cls.first_window = cls.listed_window()
+
+    @classmethod
+    def listed_window(cls):
+        return cls.hab.request("GET", f"/v1/models/{cls.hab.model}").json["context_window"]
 
     def last_request(self):
         return self.model.requests()[-1]["body"]
@@ -183,11 +192,13 @@ class FaultChecks:
         for ending, text, finish in (
             (f"[[break eof]]{say('two')}", f"{start}two", "stop"),
             ("[[end length]]", start, self.length),
-            ("[[end filter]]", start, self.filtered),
+            ("[[end filter]]", start, self.filtered_after_result or self.filtered),
         ):
             with self.subTest(ending):
                 messages = [user(f"{call('lookup', k='a')}[[then]]{say(start)}{ending}")]
-                messages += results(self.hab.chat(messages, tools=TOOLS).message)
+                made = self.hab.chat(messages, tools=TOOLS).message
+                # The model reads this result as its script only in a replayed transcript.
+                messages += results(made, lambda _: f"[[anew]]{say(start)}{say('two')}")
                 answer = self.hab.chat(messages, tools=TOOLS)
                 self.assertEqual((answer.text, answer.finish), (text, finish))
 
@@ -230,11 +241,17 @@ class FaultChecks:
         self.assertEqual(answer.calls, [["lookup", arguments]])
 
     def test_arguments_that_agents_take_for_titles(self):
-        tools = [tool(name, ("k", "command", "description")) for name in ("run", "a__b")]
-        for name, key in (("run", "command"), ("run", "description"), ("a__b", "command")):
+        tools = [
+            tool(name, ("k", "command", "description")) for name in ("run", "mcp__files__list")
+        ]
+        for name, key in (
+            ("run", "command"),
+            ("run", "description"),
+            ("mcp__files__list", "command"),
+        ):
             with self.subTest(name, key=key):
                 arguments = {"k": "aa", key: "list the files"}
-                rounds, text = tool_loop(self.hab, call(name, **arguments), tools)
+                rounds, text = tool_loop(self.hab, call(name[-3:], **arguments), tools)
                 self.assertEqual(rounds, [[[name, arguments]]])
                 self.assertRegex(text, "(?s)^RESULT .*AA")
 
@@ -245,7 +262,8 @@ class FaultChecks:
 
     def test_schemas_reach_the_model_and_are_callable(self):
         tools = [function(f"use_{name}", schema) for name, (schema, _) in SCHEMAS.items()]
-        self.hab.chat("hi", tools=tools)
+        messages = [user("hi")]
+        messages.append(self.hab.chat(messages, tools=tools).message)
         declared = dict(declarations(self.last_request()))
         for spec, (_, arguments) in zip((t["function"] for t in tools), SCHEMAS.values()):
             with self.subTest(spec["name"]):
@@ -255,8 +273,11 @@ class FaultChecks:
                 self.assertEqual([text for text in told if text not in heard], [], seen)
                 # A model follows the schema that it is shown, in which hab may nest the arguments.
                 given = {"arguments": arguments} if "arguments" in strings(seen) else arguments
-                answer = self.hab.chat(call(spec["name"], **given), tools=tools)
+                messages.append(user("[[anew]]" + call(spec["name"], **given)))
+                answer = self.hab.chat(messages, tools=tools)
                 self.assertEqual(answer.calls, [[spec["name"], arguments]], answer.raw)
+                messages += results(answer.message, lambda _: "done")
+                messages.append(self.hab.chat(messages, tools=tools).message)
 
     def test_long_loop_of_identical_calls(self):
         messages = [user("[[then]]".join([call("lookup", k="a")] * 105))]
@@ -268,10 +289,8 @@ class FaultChecks:
         self.assertEqual(len(self.prompts()), 1)
 
     def test_window_is_known_before_the_first_answer(self):
-        self.assertEqual(self.first_listing["context_window"], self.window)
-        self.hab.chat("hi")
-        listing = self.hab.request("GET", f"/v1/models/{self.hab.model}").json
-        self.assertEqual(listing["context_window"], self.window)
+        self.assertEqual(self.hab.chat("hi").text, "ok")
+        self.assertEqual((self.first_window, self.listed_window()), (self.window, self.window))
 
     def test_private_directory_is_removed(self):
         self.assertEqual(self.hab.chat(say("one")).text, "one")
@@ -366,6 +385,7 @@ class OpenCode(FaultChecks, Served):
 
 class Qwen(FaultChecks, Served):
     names, setting = ("qwen",), ".qwen/settings.json"
+    filtered_after_result = "stop"  # There, even its log has no sign.
 
 
 class Kimi(FaultChecks, Served):
