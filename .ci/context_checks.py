@@ -21,6 +21,7 @@ from hab import NO_PDF
 from test_hab import TOOLS, assistant, eventually, results, user
 
 ROLES = {"model": "assistant", "developer": "system"}
+WRAPPERS = ("function", "functionCall", "functionResponse", "source", "inlineData", "image_url")
 AWKWARD = (
     "@s.txt",
     "@{path}",
@@ -39,6 +40,7 @@ AWKWARD = (
 )
 PDF = base64.b64encode(b"%PDF-1.4\n1 0 obj<</Type/Catalog>>endobj\n%%EOF\n").decode()
 SKILL = f"---\nname: mine\ndescription: {SECRET}\n---\n{SECRET}\n"
+IMAGE_NOTE = r"\n\[Tool '\w+' provided the following image data with mime-type: image/png\]$"
 NO_SPARES = {"SPARE_SESSIONS": 0}  # A spare is a live session, and may hold a system prompt.
 # This is hab as it would be after the agents had changed their formats and their plugins.
 OUTDATED = """
@@ -123,7 +125,7 @@ def pieces(value, role=""):
             yield from pieces(item, role)
     elif isinstance(value, dict):
         role = ROLES.get(value.get("role"), value.get("role")) or role
-        for key in "function functionCall functionResponse source inlineData image_url".split():
+        for key in WRAPPERS:
             if isinstance(value.get(key), dict):
                 value = {**value, **value[key]}
         answered = first_of(value, "tool_call_id", "tool_use_id", "call_id")
@@ -406,6 +408,10 @@ class Gemini(NativeHistory, Served):
         # These two follow a replayed history that ends in a result.
         ("assistant", r"^\[The previous response was interrupted before it completed\.\]$"),
         ("user", r"^Please continue\.$"),
+        ("user", r"^<session_context>\nThis is the Gemini CLI\..*</session_context>$"),
+        ("result", IMAGE_NOTE),
+        ("result", r"^<untrusted_context>\n"),
+        ("result", r"\n</untrusted_context>$"),
         ("call", r"^mcp_hab_t0_"),
     )
 
@@ -423,7 +429,7 @@ class Qwen(NativeHistory, Served):
     adds = (
         ("user", r"^<system-reminder>\nNo skills are currently available[^<]*</system-reminder>$"),
         ("user", r"^\(attached media from previous tool call\)$"),
-        ("result", r"\n\[Tool 'lookup' provided the following image data with [^]]*\]$"),
+        ("result", IMAGE_NOTE),
         ("call", r"^mcp__hab__"),
     )
 
