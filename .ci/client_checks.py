@@ -72,10 +72,16 @@ FULL = f"[[fail 400 say={quote('prompt is too long: 300000 tokens > 200000 maxim
 CLAUDE = str(next(rig.ROOT.glob("claude/node_modules/@anthropic-ai/claude-agent-sdk-*/claude")))
 CLAUDE_FLAGS = ["--allowedTools", "Write,Edit,Bash,Read,Agent", "-p"]
 CODEX_FLAGS = ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write"]
-AIDER_FLAGS = (
-    "--no-check-update --no-show-release-notes --no-analytics --no-pretty --no-fancy-input "
-    "--no-detect-urls --no-git --yes-always"
-).split()
+AIDER_FLAGS = [
+    "--no-check-update",
+    "--no-show-release-notes",
+    "--no-analytics",
+    "--no-pretty",
+    "--no-fancy-input",
+    "--no-detect-urls",
+    "--no-git",
+    "--yes-always",
+]
 AIDER_EDIT = "a.py\n```python\n<<<<<<< SEARCH\nx = 1\n=======\nx = 2\n>>>>>>> REPLACE\n```\n"
 OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True"}
 OFFLINE.update(rig.AGENTS["opencode"]["env"])
@@ -176,7 +182,7 @@ def folder_for(test):
 
 def browse(test, url, *flags):
     """The command that opens a URL in a Chromium with a profile of its own."""
-    usual = "--headless --disable-gpu --no-first-run --disable-background-networking".split()
+    usual = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
     usual += ["--no-sandbox"] * (os.geteuid() == 0)
     return ["chromium", *usual, f"--user-data-dir={folder_for(test)}", *flags, url]
 

@@ -64,6 +64,8 @@ class Run(unittest.TestCase):
         self.assertEqual(len(clients.prompts_in(done.stderr)), prompts, requests)
         model = command[-1] if "--model" in command else "acp/copilot"
         self.assertEqual(set(re.findall(r"POST /v1/\S+ (\d+ \S+)", requests)), {f"200 {model}"})
+        started = re.findall(r'(\w+) <- .*"method":"initialize"', done.stderr)
+        self.assertEqual({f"acp/{name}" for name in started}, {model})
         self.assertEqual([path for path in files if path.read_text() != contents[path]], [])
         self.assertEqual(list(server.private.glob("hab-*")), [])
         eventually(lambda: processes().keys() <= before.keys())
@@ -166,23 +168,21 @@ class Serving(unittest.TestCase):
                 self.assertEqual(tool_loop(server, call("lookup", k="a"))[1], "RESULT A")
 
     def test_only_one_agent_stays_running(self):
-        def running():
-            commands = "\n".join(processes().values())
-            return set(re.findall(rf"{rig.ROOT}/(\w+)/", commands)) & set(rig.AGENTS)
+        def live():
+            agents = server.request("GET", "/v1/status").json["agents"]
+            states = {name: facts["state"] for name, facts in agents.items()}
+            return {n: state for n, state in states.items() if state in ("starting", "ready")}
 
         with serve("copilot", config={"agents": {}}) as server:
-
-            def states():
-                agents = server.request("GET", "/v1/status").json["agents"]
-                return {name: facts["state"] for name, facts in agents.items()}
-
-            (warm,) = eventually(lambda: [n for n, state in states().items() if state == "ready"])
-            self.assertLessEqual(set(SIX), set(states()))
-            self.assertEqual(running(), {warm})
+            eventually(lambda: live() == {"copilot": "ready"})
+            at_rest = processes()
+            folders = set(re.findall(rf"{rig.ROOT}/(\w+)/", "\n".join(at_rest.values())))
+            self.assertEqual(folders & set(rig.AGENTS), {"copilot"})
             server.request("GET", "/v1/models")
-            while "starting" in states().values():  # hab puts a time limit on each start.
+            deadline = time.monotonic() + 280  # A dozen agents start at once, which is slow.
+            while len(live()) > 1 and time.monotonic() < deadline:
                 time.sleep(0.2)
-            eventually(lambda: running() == {warm})
-            ids = [model["id"] for model in server.request("GET", "/v1/models").json["data"]]
-            self.assertLessEqual({"acp/copilot/rig/rig-b", "acp/opencode/rig/rig-b"}, set(ids))
-            self.assertEqual(running(), {warm})
+            self.assertEqual(live(), {"copilot": "ready"})
+            eventually(lambda: processes().keys() <= at_rest.keys())
+            ids = {model["id"] for model in server.request("GET", "/v1/models").json["data"]}
+            self.assertLessEqual({"acp/opencode/rig/rig-b", *(f"acp/{name}" for name in SIX)}, ids)
