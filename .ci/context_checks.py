@@ -174,6 +174,11 @@ def with_images_after_results(conversation):
     return moved + waiting
 
 
+def with_images_before_text(conversation):
+    runs = (run for _, run in itertools.groupby(conversation, lambda piece: piece[0]))
+    return [piece for run in runs for piece in sorted(run, key=lambda p: "<media " not in p[1])]
+
+
 def files_holding(words, *folders):
     found = []
     for folder, _, names in itertools.chain(*map(os.walk, folders)):
@@ -189,7 +194,7 @@ class ContextChecks:
 
     maxDiff = None
     adds = ()  # each kind of piece to which the agent adds, and a pattern for what it adds
-    moves_images = True  # those of a round's results come after them, as the user's
+    moves = (with_images_after_results,)  # how it changes the order
     pdf_roles = ()
     kept_until_exit = r"(?!)"  # files in hab's private directory that hold chats that have ended
     users_files = ()  # with instructions and rules
@@ -206,8 +211,8 @@ class ContextChecks:
     def assert_model_saw(self, messages):
         got = list(numbered(self.without_additions(self.model.requests()[-1])))
         sent = list(numbered(pieces(messages)))
-        if self.moves_images:
-            got, sent = map(with_images_after_results, (got, sent))
+        for move in self.moves:
+            got, sent = move(got), move(sent)
         self.assertEqual(got, sent)
 
     def secret_file(self):
@@ -386,12 +391,13 @@ class OpenCode(NativeHistory, Served):
 class Kilo(OpenCode):
     names, skills = ("kilo",), (".kilo/skills", ".claude/skills")
     users_files = (".config/kilo/AGENTS.md", ".kilo/rules/a.md", ".claude/CLAUDE.md")
+    moves = (with_images_after_results, with_images_before_text)
 
 
 class Claude(NativeHistory, Served):
     names, skills = ("claude",), (".claude/skills",)
     users_files = (".claude/CLAUDE.md", ".claude/rules/a.md")
-    moves_images, pdf_roles = False, ("user",)
+    moves, pdf_roles = (), ("user",)
     adds = (
         ("system", r"^x-anthropic-billing-header: [^\n]*$"),
         ("system", r"^You are a Claude agent, built on Anthropic's Claude Agent SDK\.$"),
@@ -417,7 +423,7 @@ class Gemini(NativeHistory, Served):
 
 
 class Codex(NativeHistory, Served):
-    names, skills, moves_images = ("codex",), (".codex/skills",), False
+    names, skills, moves = ("codex",), (".codex/skills",), ()
     users_files = (".codex/AGENTS.md", ".codex/AGENTS.override.md")
     kept_until_exit = r"\.sqlite"
     adds = (("result", r"^Wall time: \S* seconds\nOutput:\n?"),)
@@ -444,6 +450,12 @@ class Kimi(TranscriptOnly, Served):
         ("result", r"^Wall time: \S* seconds\n"),
         ("call", r"^mcp__hab__"),
     )
+
+    def test_a_lock_that_the_users_own_run_holds_is_no_obstacle(self):
+        rig.furnish(self.work)
+        (self.work / ".kimi-code/.projects-write-lock.lock").mkdir()
+        with serve("kimi", env={"HOME": str(self.work)}) as server:
+            self.assertEqual(server.chat("hi").text, "ok")
 
 
 class Goose(TranscriptOnly, Served):
