@@ -1,9 +1,9 @@
 """What the client gets from each real agent when the model, or the machine, misbehaves."""
 
-import contextlib
 import re
 import socket
 import subprocess
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
@@ -132,8 +132,9 @@ class FaultChecks:
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        with contextlib.suppress(AssertionError):  # On a busy machine, the first list comes early.
-            eventually(lambda: cls.listed_window() == cls.window)
+        deadline = time.monotonic() + cls.hab.timeout  # A busy machine's first list comes early.
+        while cls.listed_window() != cls.window and time.monotonic() < deadline:
+            time.sleep(0.5)
         cls.first_window = cls.listed_window()
 
     @classmethod
@@ -390,6 +391,13 @@ class Qwen(FaultChecks, Served):
 
 class Kimi(FaultChecks, Served):
     names, setting = ("kimi",), ".kimi-code/config.toml"
+
+    def test_own_tools_stay_off_when_it_misses_the_sessions_file(self):
+        """Inside a git repository it always does, because it looks only at the top of that."""
+        (self.work / ".git").mkdir()
+        with serve("kimi", env={"TMPDIR": str(self.work)}) as server:
+            self.assertEqual(server.chat("hi").text, "ok")
+        self.assertEqual(list(offered(self.last_request())), [])
 
 
 class Kilo(FaultChecks, Served):
