@@ -1,5 +1,6 @@
 """Real clients on hab, with real agents behind it."""
 
+import asyncio
 import base64
 import json
 import os
@@ -142,8 +143,9 @@ def codex_work(model):
     else:
         delegate = [call("tool_search", query="spawn agent")] * model.startswith("gpt-5")
         delegate += [call("spawn_agent", message=shell(COPY_AGAIN))]
-        wait = "until [ -f c.txt ]; do sleep 0.1; done"
-        delegate += [call("exec_command", cmd=wait, yield_time_ms=30000)]
+        # A subagent that ended during the last answer would make Codex ask once more.
+        wait = """until grep -rqs '"type":"task_complete"' ~/.codex/sessions; do sleep 0.1; done"""
+        delegate += [call("exec_command", cmd=wait, yield_time_ms=30000), shell("cat c.txt")]
     return steps(
         "[[think hm]][[say hi]]" + patch("*** Add File: a.txt\n+one\n+two"),
         *(patch(f"*** Update File: a.txt\n@@\n-{old}\n+{new}") for old, new in EDITS),
@@ -319,7 +321,12 @@ class Clients(WithClients):
         client = openai.AsyncOpenAI(base_url=self.url, api_key="not-needed")
         model = agents.OpenAIResponsesModel(self.hab.model, client)
         agent = agents.Agent("Finder", model=model, tools=[agents.function_tool(lookup)])
-        run = agents.Runner.run_sync(agent, call("lookup", k="abc"))
+
+        async def find():
+            async with client:
+                return await agents.Runner.run(agent, call("lookup", k="abc"))
+
+        run = asyncio.run(find())
         self.assertEqual((run.final_output, len(self.prompts())), ("RESULT ABC", 1))
 
     def test_anthropic_tool_loop(self):
