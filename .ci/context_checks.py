@@ -17,7 +17,7 @@ from pathlib import Path
 import rig
 from served import SECRET, Served, call, say, serve
 
-from hab import NO_PDF
+from hab import NO_PDF, PLAIN_SYSTEM
 from test_hab import TOOLS, assistant, eventually, results, user
 
 ROLES = {"model": "assistant", "developer": "system"}
@@ -195,6 +195,7 @@ class ContextChecks:
     maxDiff = None
     adds = ()  # each kind of piece to which the agent adds, and a pattern for what it adds
     moves = (with_images_after_results,)  # how it changes the order
+    has_system_role = True
     pdf_roles = ()
     kept_until_exit = r"(?!)"  # files in hab's private directory that hold chats that have ended
     users_files = ()  # with instructions and rules
@@ -222,7 +223,8 @@ class ContextChecks:
     def test_a_live_conversation(self):
         awkward = " ".join(AWKWARD).format(path=self.secret_file())
         prompt = f"{awkward} {say(awkward)}{call('lookup', k=awkward)}[[then]]{say('done')}"
-        messages = [system(awkward), user(with_part(prompt, image(1)))]
+        messages = [system(awkward)] if self.has_system_role else []
+        messages.append(user(with_part(prompt, image(1))))
         answer = self.hab.chat(messages, tools=TOOLS)
         messages += results(answer.message, lambda _: with_part(awkward, image(2)))
         messages += [self.hab.chat(messages, tools=TOOLS).message, user("/help [[say bye]]")]
@@ -241,7 +243,9 @@ class ContextChecks:
         for request in self.model.requests():
             n = re.search(r"I am number (\d+)", json.dumps(request))[1]
             given = [text for role, text in self.without_additions(request) if role == "system"]
-            self.assertEqual(given, [f"You are number {n}."])
+            own = f"You are number {n}."
+            self.assertEqual(given, [own if self.has_system_role else PLAIN_SYSTEM])
+            self.assertIn(own, json.dumps(request))
             self.assertEqual(set(re.findall(r"number (\d+)\.", json.dumps(request))), {n})
 
     def check_transcript(self, server):
@@ -362,7 +366,7 @@ class NativeHistory(ContextChecks):
 
 
 class TranscriptOnly(ContextChecks):
-    """What must hold on each agent that takes only the system prompt in its own role."""
+    """What must hold on each agent that takes a history only as a transcript."""
 
     def test_transcript(self):
         self.check_transcript(self.hab)
@@ -442,6 +446,7 @@ class Qwen(NativeHistory, Served):
 
 class Kimi(TranscriptOnly, Served):
     names, skills = ("kimi",), (".kimi-code/skills",)
+    has_system_role = False
     users_files = (".kimi-code/AGENTS.md", ".kimi-code/SYSTEM.md", ".agents/AGENTS.md")
     adds = (
         ("user", r"^<system-reminder>\nToday's date is [^<]*</system-reminder>$"),
