@@ -37,6 +37,7 @@ import rig
 
 from test_hab import FAKE_ARGS, Client, Hab, assistant, eventually, results, script, tool, user
 
+HAB = rig.HERE.parent / "hab.py"
 FAKE = {"command": sys.executable, "args": FAKE_ARGS}
 AS_MODEL = {"permissions": "deny", "settle_ms": 0}
 REAL = os.environ.get("AGENTS", "copilot opencode claude gemini codex qwen").split()
@@ -76,10 +77,10 @@ class Bridge(Client):
 
     timeout = 120
 
-    def __init__(self, kind, name, python=sys.executable):
+    def __init__(self, kind, name, program=(sys.executable, HAB)):
         self.kind = kind
         self.model = name
-        self.python = python
+        self.program = program
 
     def command(self, work):
         command, *args = rig.AGENTS[self.model]["argv"] if self.model in REAL else [None]
@@ -87,7 +88,7 @@ class Bridge(Client):
         if self.kind == "hab":
             agent = agent if command else {**agent, **AS_MODEL}
             config = {"port": self.port, "agents": {self.model: agent}}
-            program = [self.python, rig.HERE.parent / "hab.py"]
+            program = self.program
         else:
             config = {"server": {"host": "127.0.0.1", "port": self.port, "cwd": work}}
             config["agents"] = [{"name": self.model, "type": "general", **agent}]
@@ -191,10 +192,10 @@ class Table:
                 )
 
 
-def alternating(name, rounds, python=sys.executable):
+def alternating(name, rounds, program=(sys.executable, HAB)):
     for _ in range(rounds):
         for kind in ("hab", "acp2api"):
-            with Bridge(kind, name, python) as bridge:
+            with Bridge(kind, name, program) as bridge:
                 yield bridge
 
 
@@ -236,16 +237,17 @@ def fake():
     path = "/v1/chat/completions"
     hello = {"messages": [user("Hello")], "stream": True}
     flood = {"messages": [user(script(["flood", 50_000, "word "]))], "stream": True}
-    for python in (sys.executable, OWN_PYTHON):
+    # As a module, like the installed command, hab starts from its cached bytecode.
+    for program in ([sys.executable, HAB], [OWN_PYTHON, HAB], [sys.executable, "-m", "hab"]):
         table = Table()
-        for bridge in alternating("fake", 7, python):
+        for bridge in alternating("fake", 7, program):
             table.add("start, ms", bridge, bridge.start_ms)
             bridge.cost(path, hello, 20)
             table.add("resident memory, MB", bridge, memory(bridge.pid))
             table.add("CPU for a request, ms", bridge, bridge.cost(path, hello, 300)[1])
             table.add("50,000 chunks, ms", bridge, bridge.cost(path, flood, 3)[0])
             assert bridge.last.count(b"word ") == 50_000
-        print(f"hab on {python}")
+        print(*program)
         table.show()
 
 
@@ -365,7 +367,7 @@ def features():
         show("status", bridge.cost("/v1/status", {}, 100))
         show("the status page", bridge.cost("/", {}, 100))
     for name in REAL:
-        argv = [sys.executable, rig.HERE.parent / "hab.py", "run", "echo", "--model", f"acp/{name}"]
+        argv = [sys.executable, HAB, "run", "echo", "--model", f"acp/{name}"]
         with subprocess.Popen(argv, stdout=subprocess.PIPE) as running:
             show(f"`run` on {name}, until the client has started", [timed(running.stdout.readline)])
 
