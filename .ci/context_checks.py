@@ -244,7 +244,7 @@ class ContextChecks:
             n = re.search(r"I am number (\d+)", json.dumps(request))[1]
             given = [text for role, text in self.without_additions(request) if role == "system"]
             own = f"You are number {n}."
-            self.assertEqual(given, [own if self.has_system_role else PLAIN_SYSTEM])
+            self.assertEqual(given, [own] if self.has_system_role else [])
             self.assertIn(own, json.dumps(request))
             self.assertEqual(set(re.findall(r"number (\d+)\.", json.dumps(request))), {n})
 
@@ -449,6 +449,7 @@ class Kimi(TranscriptOnly, Served):
     has_system_role = False
     users_files = (".kimi-code/AGENTS.md", ".kimi-code/SYSTEM.md", ".agents/AGENTS.md")
     adds = (
+        ("system", f"^{PLAIN_SYSTEM}$"),
         ("user", r"^<system-reminder>\nToday's date is [^<]*</system-reminder>$"),
         ("user", r"^(<image [^>]*>|</image>|Attached media from tool result:)$"),
         ("result", r"Original attachment saved at: .* for a converter\.$"),
