@@ -21,7 +21,7 @@ PLACE = rig.ROOT / "llm"
 REPOSITORY = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PORT = 18950
 AGENTS = ("opencode", "qwen", "copilot")
-TAG = re.compile(r"</?(assistant|user|system|tool|called)\b")
+TAG = re.compile(r"</?[a-z][\w-]*[ >]")
 SYSTEM = "You are a helpful assistant. Answer briefly."
 
 # Each has a system prompt, the messages in turn, and the pattern of a right answer.
