@@ -236,6 +236,7 @@ def real():
 def fake():
     path = "/v1/chat/completions"
     hello = {"messages": [user("Hello")], "stream": True}
+    hermes = {**hello, "messages": [SYSTEM, user("Hello")], "tools": TOOLS}
     flood = {"messages": [user(script(["flood", 50_000, "word "]))], "stream": True}
     # As a module, like the installed command, hab starts from its cached bytecode.
     for program in ([sys.executable, HAB], [OWN_PYTHON, HAB], [sys.executable, "-m", "hab"]):
@@ -245,6 +246,7 @@ def fake():
             bridge.cost(path, hello, 20)
             table.add("resident memory, MB", bridge, memory(bridge.pid))
             table.add("CPU for a request, ms", bridge, bridge.cost(path, hello, 300)[1])
+            table.add("CPU for one like Hermes's, ms", bridge, bridge.cost(path, hermes, 100)[1])
             table.add("50,000 chunks, ms", bridge, bridge.cost(path, flood, 3)[0])
             assert bridge.last.count(b"word ") == 50_000
         print(*program)
@@ -397,7 +399,8 @@ def soak_request(server, n):
         assert answer.calls == [["tool0", {"k": word}]], answer.raw
         answer, expected = server.chat(messages + results(answer.message), **how), word
     if answer.error:
-        assert answer.error["code"] == "agent_lost", answer.raw
+        # A held call's connection may be seen to close before the process is seen to end.
+        assert answer.error["code"] in ("agent_lost", "stream_broken"), answer.raw
         return "502, the agent was killed"
     assert answer.text.removeprefix("RESULT ").removeprefix("REPLAY ") == expected, answer.raw
     return "right"
