@@ -419,16 +419,20 @@ def soak():
                 pid
             )
 
+        def load(numbers):
+            began = time.perf_counter()
+            with ThreadPoolExecutor(64) as pool:
+                endings = collections.Counter(pool.map(lambda n: soak_request(server, n), numbers))
+            print(f"{dict(endings)} in {time.perf_counter() - began:.0f} s")
+            held, megabytes = at_rest()
+            print(f"then at rest: {held}, {megabytes:.1f} MB")
+            return held, megabytes
+
         server.chat("warm")
-        before, began = at_rest(), time.perf_counter()
-        with ThreadPoolExecutor(64) as pool:
-            endings = collections.Counter(
-                pool.map(lambda n: soak_request(server, n), range(20_000))
-            )
-        print(f"{dict(endings)} in {time.perf_counter() - began:.0f} s")
-        after = at_rest()
-        print(f"before: {before[0]}, {before[1]:.1f} MB\nafter:  {after[0]}, {after[1]:.1f} MB")
-        assert after[0] == before[0] and after[1] - before[1] < 5
+        held_at_first, _ = at_rest()
+        _, peak = load(range(10_000))  # Python keeps the memory that 64 requests at once need.
+        held, megabytes = load(range(10_000, 20_000))
+        assert held == held_at_first and megabytes - peak < 1
 
 
 def agents_memory():
