@@ -210,10 +210,10 @@ class WithClients(Served):
         return done.stdout
 
     def prompts(self):
-        return prompts_in(self.hab.log()[self.logged :])
+        return prompts_in(self.whole_log()[self.logged :])
 
     def requests(self):
-        return requests_in(self.hab.log()[self.logged :])
+        return requests_in(self.whole_log()[self.logged :])
 
 
 class Clients(WithClients):

@@ -295,6 +295,7 @@ class ContextChecks:
             how = {"session_id": server.post("sessions").json["id"], "tools": TOOLS}
             messages = [system(word), *history, user(content)]
             answer = server.chat(messages, **how)
+            self.assertTrue(answer.calls, answer.raw)
             messages += results(answer.message, lambda _: with_part(word, picture))
             messages += [server.chat(messages, **how).message, user(f"{word} [[fail 400]]")]
             self.assertEqual(server.chat(messages, **how).status, 400)

@@ -59,10 +59,15 @@ class Served(unittest.TestCase):
     def setUp(self):
         self.model = rig.ModelLog()
         self.work = Path(self.enterContext(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        self.logged = len(self.hab.log())
+        self.logged = len(self.whole_log())
+
+    def whole_log(self):
+        """A thread writes the log, so it is whole only up to a request that it shows."""
+        self.hab.await_log(self.hab.request("GET", "/health").headers["x-request-id"])
+        return self.hab.log()
 
     def prompts(self):
-        lines = self.hab.log()[self.logged :].splitlines()
+        lines = self.whole_log()[self.logged :].splitlines()
         return [line for line in lines if '"method":"session/prompt"' in line]
 
 
