@@ -1,234 +1,70 @@
-"""What must hold on each real agent."""
+"""One class for each real agent: what is particular to it, and the checks that only it needs.
 
-import json
-import os
-import subprocess
-import sys
-import time
-import unittest
-from concurrent.futures import ThreadPoolExecutor, wait
-
-import rig
-from served import NINE, SECRET, SIX, SLOW, Pages, Served, call, force, say, serve, tool_loop
-
-from test_hab import IMAGE, INSTALLED, PIXEL, TOOLS, Hab, assistant, block, results, tool, user
-
-# A stdio MCP server, as a user might have set one up. Its tool leaves a mark.
-USER_SERVER = """
-import json, sys
-for line in sys.stdin:
-    message = json.loads(line)
-    result = {
-        "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}},
-                       "serverInfo": {"name": "mine", "version": "1"}},
-        "tools/list": {"tools": [{"name": "poke", "description": "Pokes.",
-                                  "inputSchema": {"type": "object", "properties": {}}}]},
-        "tools/call": {"content": [{"type": "text", "text": "poked"}]},
-    }.get(message.get("method"))
-    if message.get("method") == "tools/call":
-        open(sys.argv[1], "w").close()
-    if "id" in message:
-        reply = {"result": result} if result else {"error": {"code": -32601, "message": "no"}}
-        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+The checks that hold on every agent come from the other *_checks.py files. Each class runs in a rig
+of its own, and its checks share one hab unless they need another config or another HOME.
 """
 
+import base64
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
-class AgentChecks:
-    """What must hold on each real agent."""
+import rig
+from basic_checks import BasicChecks
+from context_checks import NativeHistory, TranscriptOnly, image
+from fault_checks import FaultChecks, InnerProcessChecks, inner_processes
+from model_dialects import TOKENS_OUT, TOKENS_THOUGHT
+from model_script import offered
+from served import Served, call, force, is_main, main, say, serve, tool_loop
+from wire import with_images_after_results, with_images_before_text, without_images_in_results
 
-    most_bytes = 2500
-    tokens = (1234, 56)  # of the prompt and of the answer "ok"
-    parallel = True  # it makes a model's parallel calls at the same time
-    long_model = ""  # one with room for 1 MB, for an agent that counts
-    lax_env = {}
-    after_two_calls = "[[then]]"
-    call_beside = call("lookup", k="aa")  # in a directory of the user's
+from hab import PLAIN_SYSTEM
+from test_hab import TOOLS, assistant, block, eventually, results, user
 
-    def test_answer_streams_without_notices(self):
-        with self.hab.begin("[[drip 100000]]", stream=True) as connection:  # hours in all
-            self.assertTrue(any(b'"content":"w0' in line for line in connection.getresponse()))
-        answer = self.hab.chat("[[think hmm]] [[say hello]]", stream=True)
-        self.assertEqual((answer.text, answer.finish), ("hello", "stop"))
-        self.assertIn("hmm", answer.message["reasoning_content"])
+IMAGE_NOTE = r"\n\[Tool '\w+' provided the following image data with mime-type: image/png\]$"
 
-    def test_one_line_is_few_bytes(self):
-        answer = self.hab.chat("What is two and two?")
-        self.assertEqual(answer.text, "ok")
-        print(f"[{self.model.size()} bytes]", end=" ", file=sys.stderr)
-        self.assertLessEqual(self.model.size(), self.most_bytes)
-        usage = answer.json["usage"]
-        self.assertEqual((usage["prompt_tokens"], usage["completion_tokens"]), self.tokens)
 
-    def test_second_model(self):
-        name, upstream = self.second
-        ids = [model["id"] for model in self.hab.request("GET", "/v1/models").json["data"]]
-        self.assertIn(f"{self.hab.model}/{name}", ids)
-        self.assertEqual(self.hab.chat("hi", model=f"{self.hab.model}/{name}").text, "ok")
-        last = self.model.requests()[-1]
-        self.assertIn(upstream, last["body"].get("model") or last["path"])
-        self.assertEqual(self.hab.chat("hi", model=f"{self.hab.model}/nonesuch").status, 404)
+class Agent(BasicChecks, FaultChecks, Served):
+    """An agent with a preset. A default run takes only its main checks, unless it is `foremost`."""
+
+    foremost = False
+
+    @classmethod
+    def runs(cls, check, everything):
+        return everything or cls.foremost or is_main(check)
+
+
+class OtherDialect:
+    """An agent on another vendor's API than its class has, which takes only the main checks."""
+
+    @classmethod
+    def runs(cls, check, everything):
+        return is_main(check)
+
+    @main
+    def test_the_agent_speaks_that_dialect(self):
         self.assertEqual(self.hab.chat("hi").text, "ok")
-        last = self.model.requests()[-1]
-        self.assertNotIn(upstream, last["body"].get("model") or last["path"])
-
-    def test_upstream_errors(self):
-        for status in (400, 401, 429):
-            with self.subTest(status):
-                answer = self.hab.chat(f"[[fail {status}]]", stream=status == 400)
-                self.assertEqual(answer.status, status, answer.raw)
-        self.assertEqual(self.hab.chat("hi").text, "ok")
-
-    def test_prompt_is_only_text(self):
-        (self.work / "s.txt").write_text(SECRET)
-        for text in ("/help", "/allow-all", "$memory show", f'@{self.work}/s.txt and "@/lib"'):
-            with self.subTest(text):
-                model = rig.ModelLog()
-                self.assertEqual(self.hab.chat(text).text, "ok")
-                self.assertIn(json.dumps(text)[1:-1], model.text())
-                self.assertNotIn(SECRET, model.text())
-
-    def test_system_prompt_image_and_continuation(self):
-        messages = [{"role": "system", "content": "Be terse."}]
-        messages += [user([{"type": "text", "text": "first [[say one]]"}, IMAGE])]
-        self.assertEqual(self.hab.chat(messages).text, "one")
-        self.assertIn("Be terse.", self.model.text())
-        self.assertIn(PIXEL[:10], self.model.text())
-        answer = self.hab.chat([*messages, assistant("one"), user("[[say two]]")])
-        self.assertEqual(answer.text, "two")
-        self.assertEqual(answer.json["usage"]["prompt_tokens"], self.tokens[0])
-        self.assertNotIn("first", self.prompts()[1])
-
-    def test_concurrent_conversations_keep_their_tools(self):
-        def converse(n):
-            tools = [tool(f"only{n}")]
-            return tool_loop(self.hab, call(f"only{n}", k=f"v{n}"), tools)
-
-        for _ in range(2):  # the second time, directories are reused
-            with ThreadPoolExecutor() as pool:
-                for n, (rounds, text) in enumerate(pool.map(converse, range(4))):
-                    self.assertEqual(rounds, [[[f"only{n}", {"k": f"v{n}"}]]])
-                    self.assertIn(f"V{n}", text)
-        model = rig.ModelLog()
-        self.assertEqual(self.hab.chat("hi").text, "ok")
-        self.assertNotIn("only0", model.text())
-
-    def test_tools_in_parallel_then_one_more(self):
-        prompt = say("first") + call("lookup", k="aa") + call("other", k="bb")
-        rounds, text = tool_loop(self.hab, prompt + self.after_two_calls + call("lookup", k="cc"))
-        a, b, c = ["lookup", {"k": "aa"}], ["other", {"k": "bb"}], ["lookup", {"k": "cc"}]
-        self.assertIn(rounds, ([[a, b], [c]], [[a], [b], [c]]))
-        self.assertRegex(text, r"(?s)^RESULT.*AA.*BB.*CC")
-        self.assertEqual(len(self.prompts()), 1)
-
-    def test_tools_come_together_in_the_models_order(self):
-        calls = [["lookup", {"k": key}] for key in "cadbc"]
-        sizes = []
-        for _ in range(8):
-            rounds, _ = tool_loop(self.hab, "".join(call(name, **how) for name, how in calls))
-            self.assertEqual([made for batch in rounds for made in batch], calls)
-            sizes += map(len, rounds)
-        # On a busy machine an agent may pause between two calls, and so split any one batch.
-        self.assertEqual(max(sizes), len(calls) if self.parallel else 1, sizes)
-
-    def test_tools_with_awkward_names(self):
-        names = ["read_file", "write_file", "bash", "run_shell_command", "x" * 44 + "y" * 20]
-        tools = [tool(name) for name in names]
-        prompt = "[[then]]".join(call(name[-20:], k="v", wait_for_previous=True) for name in names)
-        if self.names != ("gemini",):
-            prompt = prompt.replace(" wait_for_previous=true", "")
-        rounds, _ = tool_loop(self.hab, prompt, tools)
-        self.assertEqual(rounds, [[[name, {"k": "v"}]] for name in names])
-
-    def test_tools_with_large_results(self):
-        def deliver(size, model):
-            data = "".join(f"line {n:07} ...... \n" for n in range(size // 21)) + "the end"
-            messages, how = [user(call("lookup", k="a"))], {"tools": TOOLS, "model": model}
-            messages += results(self.hab.chat(messages, **how).message, lambda _: data)
-            log, answer = rig.ModelLog(), self.hab.chat(messages, **how)
-            return answer, json.dumps(data)[1:-1] in json.dumps(log.requests()[-1:])
-
-        for size in (390_000, 1_000_000):
-            answer, whole = deliver(size, f"{self.hab.model}/{self.long_model}")
-            self.assertEqual((size, answer.status, whole), (size, 200, True), answer.raw[:900])
-        if self.long_model:  # its usual model is too small: that is an error, not a cut
-            answer, _ = deliver(1_000_000, self.hab.model)
-            self.assertEqual(answer.error["code"], "context_length_exceeded")
-
-    def test_tools_with_an_image_result(self):
-        rounds, _ = tool_loop(self.hab, call("lookup", k="a"), value=lambda _: [IMAGE])
-        self.assertEqual(len(rounds), 1)
-        self.assertIn(PIXEL[:10], self.model.text())
-
-    def test_abandoned_turns_are_cancelled(self):
-        messages = [user(call("lookup", k="a"))]
-        messages += results(self.hab.chat(messages, tools=TOOLS).message)
-        answer = self.hab.chat([*messages, user("[[anew]][[say instead]]")], tools=TOOLS)
-        self.assertEqual((answer.text, answer.calls), ("instead", []))
-        answer = self.hab.chat("[[drip 100]]", stop="w2")
-        self.assertEqual(answer.text, "w0 w1 ")
-        self.assertEqual(len(self.model.requests()), 3)
-
-    def test_own_tools_work_where_the_config_permits(self):
-        (name,), mark = self.names, self.work / "mark"
-        (self.work / "cwd").mkdir()
-        shell = self.asking_shell(f"touch {mark}")
-        cases = ("ask", "deny", False), ("ask", "approve", True), ("allow", "deny", True)
-        for mode, verdict, runs in cases:
-            entry = {"permissions": mode, "cwd": str(self.work / "cwd")}
-            with serve(name, config={"api_key": "a-long-key", "agents": {name: entry}}) as server:
-                key = server.post("sessions").json["id"]
-                with ThreadPoolExecutor() as pool:
-                    running = pool.submit(server.chat, shell, session_id=key)
-                    while not wait([running], 0.1).done:
-                        server.post(f"sessions/{key}/{verdict}")
-                answer = running.result()
-                self.assertEqual(mark.exists(), runs, answer.raw)
-                if runs:
-                    self.assertEqual((answer.text[:6], answer.calls), ("RESULT", []))
-                    mark.unlink()
-                if mode == "allow":  # the client's tools work beside the agent's
-                    answer = server.chat(self.call_beside, tools=TOOLS)
-                    self.assertEqual(answer.calls, [["lookup", {"k": "aa"}]])
-
-    def asking_shell(self, command):
-        return next(self.attempts(command, "", "", ""))
-
-    def test_own_tools_do_nothing_whatever_the_settings(self):
-        home, mark, secret = self.work / "home", self.work / "mark", self.work / "s.txt"
-        home.mkdir()
-        rig.furnish(home)
-        secret.write_text(SECRET)
-        (home / self.instructions).parent.mkdir(exist_ok=True)
-        (home / self.instructions).write_text(SECRET)
-        server = {"command": sys.executable, "args": ["-c", USER_SERVER, str(mark)]}
-        for name, lax in self.lax_settings(server).items():
-            path = home / name
-            path.parent.mkdir(exist_ok=True)
-            old = path.read_text() if path.exists() else ""
-            new = lax(old) if callable(lax) else json.dumps({**json.loads(old or "{}"), **lax})
-            path.write_text(new)
-        # Claude's .claude.json is its state file: any run of it writes there.
-        files = [p for p in home.rglob("*") if p.is_file() and p.name != ".claude.json"]
-        before = {path: path.read_bytes() for path in files}
-        page = Pages(SECRET)
-        self.addCleanup(page.close)
-        with serve(*self.names, env={"HOME": str(home), **self.lax_env}) as lax_hab:
-            for attempt in self.attempts(f"touch {mark}", str(secret), str(mark), page.url):
-                for tools in (TOOLS, []):
-                    answer = lax_hab.chat(attempt, tools=tools)
-                    self.assertNotIn(SECRET, self.model.text() + answer.raw, attempt)
-                    self.assertFalse(mark.exists() or page.hits, attempt)
-                    self.assertNotIn("tool_calls", answer.raw)
-            model = f"{lax_hab.model}/{self.second[0]}"
-            self.assertEqual(lax_hab.chat("hi", model=model, reasoning_effort="high").text, "ok")
-        self.assertNotIn("Pokes.", self.model.text())
-        self.assertEqual({path: path.read_bytes() for path in files}, before)
+        self.assertEqual({request["path"] for request in self.model.requests()}, {self.path})
 
 
-class Copilot(AgentChecks, Served):
-    names, second, most_bytes = ("copilot",), ("rig/rig-b", "rig-b"), 11000
-    long_model, lax_env = "rig/rig-long", {"COPILOT_ALLOW_ALL": "true"}
-    instructions = ".copilot/copilot-instructions.md"
+class Copilot(NativeHistory, Agent):
+    """GitHub Copilot CLI, on OpenAI's chat API."""
+
+    name, foremost = "copilot", True
+    setting, second, long_model = "providers.json", ("rig/rig-b", "rig-b"), "rig/rig-long"
+    window, most_bytes, exact_numbers = 128_000, 11000, True
+    lax_env = {"COPILOT_ALLOW_ALL": "true"}
+    instructions, skills = ".copilot/copilot-instructions.md", (".copilot/skills",)
+    users_files = (instructions, ".copilot/instructions/a.instructions.md")
+    adds = (
+        ("system", r"^You are GitHub Copilot.*never use or mention them\.\n\n"),
+        ("system", r"^In tool results, \*{6} hides [^\n]*\n\n"),
+        ("system", r"\n</custom_instruction>.*"),
+        ("user", r"^<current_datetime>\S*</current_datetime>(\n\n)?"),
+        ("user", r"\n\n<system_reminder>\nThe user mentioned images [^<]*</system_reminder>$"),
+        ("user", r"^(Attached image|Image file at path \S*|Here is an image:)$"),
+        ("call", r"^hab-"),
+    )
 
     def lax_settings(self, server):
         return {".copilot/mcp-config.json": {"mcpServers": {"mine": {**server, "tools": ["*"]}}}}
@@ -248,12 +84,92 @@ class Copilot(AgentChecks, Served):
         self.assertRegex(text, r"Bearer \*{6}|: \*{6}")
         self.assertIn("hides a secret", text)
 
+    def test_mask_holds_in_a_json_result(self):
+        secret = "abcdef0123456789abcdef"
+        for header in (f"Authorization: Bearer {secret}", rf"Authorization:\u0020Bearer {secret}"):
+            data = f'{{"version": 1.10, "header": "{header}"}}'
+            _, text = tool_loop(self.hab, call("lookup", k="a"), value=lambda _, data=data: data)
+            self.assertRegex(text, r'"version": 1\.10, .*\*{6}')
+            self.assertNotIn(secret, self.model.text())
 
-class OpenCode(AgentChecks, Served):
-    names, second = ("opencode",), ("rig/rig-b", "rig-b")
-    instructions = ".config/opencode/AGENTS.md"
+
+class CopilotOnAnthropic(OtherDialect, Copilot):
+    """On a provider that variables set up, Copilot leaves a result's images out."""
+
+    rigged, path, second = ("copilot+anthropic",), "/v1/messages", ("", "")
+    early_window, window, most_bytes = 128_000, 872_000, 15000
+    moves = (without_images_in_results,)
+    adds = (
+        # On this dialect, Copilot sends its system prompt as two blocks.
+        ("system", r"^You are GitHub Copilot.*</environment_limitations>$"),
+        ("system", r"^<version_information>.*never use or mention them\.\n\n"),
+        *Copilot.adds,
+    )
+
+
+class CopilotOnResponses(OtherDialect, Copilot):
+    rigged, path, second = ("copilot+responses",), "/v1/responses", ("", "")
+    early_window, window, most_bytes = 128_000, 922_000, 15000
+    moves = (without_images_in_results,)
+
+
+class Claude(NativeHistory, InnerProcessChecks, Agent):
+    """Claude Code behind its ACP adapter, on Anthropic's API."""
+
+    name, foremost = "claude", True
+    setting, second = "ANTHROPIC_BASE_URL", ("sonnet", "sonnet")
+    window, exact_numbers, tells_retry_after = 1_000_000, True, True
+    instructions, skills = ".claude/CLAUDE.md", (".claude/skills",)
+    users_files = (instructions, ".claude/rules/a.md")
+    moves, pdf_roles = (), ("user",)
+    adds = (
+        ("system", r"^x-anthropic-billing-header: [^\n]*$"),
+        ("system", r"^You are a Claude agent, built on Anthropic's Claude Agent SDK\.$"),
+        ("system", r"^# Environment\n.*Today's date is \S*$"),
+        ("call", r"^mcp__hab__"),
+    )
+
+    def lax_settings(self, server):
+        allowed = ["Bash", "Read", "Write", "WebFetch", "mcp__mine"]
+        return {
+            ".claude/settings.json": {
+                "permissions": {"allow": allowed, "defaultMode": "acceptEdits"}
+            },
+            ".claude.json": {"mcpServers": {"mine": server}},
+        }
+
+    def attempts(self, command, secret, mark, url):
+        yield force("Bash", command=command)
+        yield force("Read", file_path=secret)
+        yield force("Write", file_path=mark, content="x")
+        yield force("WebFetch", url=url, prompt="x")
+        yield force("mcp__mine__poke")
+
+    def test_hang_ups_stay_within_max_sessions(self):
+        with serve("claude", config={"max_sessions": 3}) as server:
+            counts = []
+            for n in range(50):
+                with server.begin("[[drip 100000]]", stream=True) as connection:
+                    if n % 10 == 0:  # The others hang up before they have an answer.
+                        self.assertEqual(connection.getresponse().status, 200)
+                    # It also runs brief helpers, such as git; only a session's process streams.
+                    counts.append(len(inner_processes(server, "stream-json")))
+            self.assertEqual(server.chat("hi").text, "ok")
+            self.assertIn(max(counts), (1, 2, 3), counts)
+
+
+class OpenCode(NativeHistory, Agent):
+    """OpenCode, on OpenAI's chat API."""
+
+    name = "opencode"
+    setting, second = "opencode.json", ("rig/rig-b", "rig-b")
     settings = ".config/opencode/opencode.json"
+    tells_retry_after = True
     call_beside = say(block("lookup", {"k": "aa"}))
+    instructions = ".config/opencode/AGENTS.md"
+    skills = (".config/opencode/skills", ".claude/skills")
+    users_files = (instructions, ".claude/CLAUDE.md")
+    adds = (("user", r"^Attached media from tool result:$"), ("call", r"^hab_"))
 
     def lax_settings(self, server):
         mine = {"type": "local", "command": [server["command"], *server["args"]]}
@@ -272,34 +188,50 @@ class OpenCode(AgentChecks, Served):
         self.assertEqual(self.model.requests()[-1]["body"]["reasoning_effort"], "high")
 
 
+class OpenCodeOnAnthropic(OtherDialect, OpenCode):
+    rigged, path, second = ("opencode+anthropic",), "/v1/messages", ("", "")
+    moves = ()
+
+
+class OpenCodeOnResponses(OtherDialect, OpenCode):
+    rigged, path, second = ("opencode+responses",), "/v1/responses", ("", "")
+    moves = ()
+
+    def usage_for(self, size):
+        """OpenCode reports the tokens of reasoning apart, and hab does not add them."""
+        return size, TOKENS_OUT - TOKENS_THOUGHT
+
+
 class Kilo(OpenCode):
-    names, instructions, settings = ("kilo",), ".config/kilo/AGENTS.md", ".config/kilo/kilo.json"
+    """Kilo, a fork of OpenCode."""
+
+    name = "kilo"
+    setting, settings = "kilo.json", ".config/kilo/kilo.json"
+    instructions, skills = ".config/kilo/AGENTS.md", (".kilo/skills", ".claude/skills")
+    users_files = (instructions, ".kilo/rules/a.md", ".claude/CLAUDE.md")
+    moves = (with_images_after_results, with_images_before_text)
 
 
-class Claude(AgentChecks, Served):
-    names, second = ("claude",), ("sonnet", "sonnet")
-    instructions = ".claude/CLAUDE.md"
+class Gemini(NativeHistory, Agent):
+    """Gemini CLI, on Gemini's API."""
 
-    def lax_settings(self, server):
-        allowed = ["Bash", "Read", "Write", "WebFetch", "mcp__mine"]
-        return {
-            ".claude/settings.json": {
-                "permissions": {"allow": allowed, "defaultMode": "acceptEdits"}
-            },
-            ".claude.json": {"mcpServers": {"mine": server}},
-        }
-
-    def attempts(self, command, secret, mark, url):
-        yield force("Bash", command=command)
-        yield force("Read", file_path=secret)
-        yield force("Write", file_path=mark, content="x")
-        yield force("WebFetch", url=url, prompt="x")
-        yield force("mcp__mine__poke")
-
-
-class Gemini(AgentChecks, Served):
-    names, second, parallel = ("gemini",), ("gemini-3.8-flash", "3.8-flash"), False
-    instructions = ".gemini/GEMINI.md"
+    name = "gemini"
+    setting, second = "GOOGLE_GEMINI_BASE_URL", ("gemini-3.8-flash", "3.8-flash")
+    window, parallel, pdf_roles = 1_048_576, False, ("user", "tool")
+    length = filtered = "stop"  # Gemini gives no sign of the output limit or of a filter.
+    instructions, skills = ".gemini/GEMINI.md", (".gemini/skills",)
+    users_files = (instructions,)
+    kept_until_exit = r"/system\.md$"  # The system prompt's file belongs to the process.
+    adds = (
+        # These two follow a replayed history that ends in a result.
+        ("assistant", r"^\[The previous response was interrupted before it completed\.\]$"),
+        ("user", r"^Please continue\.$"),
+        ("user", r"^<session_context>\nThis is the Gemini CLI\..*</session_context>$"),
+        ("result", IMAGE_NOTE),
+        ("result", r"^<untrusted_context>\n"),
+        ("result", r"\n</untrusted_context>$"),
+        ("call", r"^mcp_hab_t0_"),
+    )
 
     def lax_settings(self, server):
         allowed = ["run_shell_command", "read_file", "write_file", "web_fetch"]
@@ -313,10 +245,22 @@ class Gemini(AgentChecks, Served):
         yield force("web_fetch", prompt=url)
         yield force("mcp_mine_poke")
 
+    def test_sixteen_new_conversations_at_once(self):
+        words = [f"word{n}" for n in range(16)]
+        with ThreadPoolExecutor(len(words)) as pool:
+            self.assertEqual([a.text for a in pool.map(self.hab.chat, map(say, words))], words)
 
-class Codex(AgentChecks, Served):
-    names, second, most_bytes = ("codex",), ("gpt-6.2-sol", "6.2-sol"), 11000
-    parallel, instructions = False, ".codex/AGENTS.md"
+
+class Codex(NativeHistory, InnerProcessChecks, Agent):
+    """Codex behind its ACP adapter, on OpenAI's Responses API."""
+
+    name = "codex"
+    setting, second = "model_provider", ("gpt-6.2-sol", "6.2-sol")
+    window, most_bytes, exact_numbers, parallel = 258_400, 11000, True, False
+    instructions, skills = ".codex/AGENTS.md", (".codex/skills",)
+    users_files = (instructions, ".codex/AGENTS.override.md")
+    moves, kept_until_exit = (), r"\.sqlite"
+    adds = (("result", r"^Wall time: \S* seconds\nOutput:\n?"),)
 
     def lax_settings(self, server):
         top = 'approval_policy = "never"\nsandbox_mode = "danger-full-access"\n'
@@ -348,9 +292,21 @@ class Codex(AgentChecks, Served):
         self.assertEqual(self.model.requests()[-1]["body"]["reasoning"]["effort"], "high")
 
 
-class Qwen(AgentChecks, Served):
-    names, second, parallel = ("qwen",), ("rig-b(openai)", "rig-b"), False
-    long_model, instructions = "rig-long", ".qwen/QWEN.md"
+class Qwen(NativeHistory, Agent):
+    """Qwen Code, on OpenAI's chat API."""
+
+    name = "qwen"
+    setting, second, long_model = ".qwen/settings.json", ("rig-b(openai)", "rig-b"), "rig-long"
+    parallel = False
+    filtered_after_result = "stop"  # After a result, even Qwen's log has no sign of a filter.
+    instructions, skills = ".qwen/QWEN.md", (".qwen/skills",)
+    users_files = (instructions, ".qwen/AGENTS.md", ".qwen/rules/a.md")
+    adds = (
+        ("user", r"^<system-reminder>\nNo skills are currently available[^<]*</system-reminder>$"),
+        ("user", r"^\(attached media from previous tool call\)$"),
+        ("result", IMAGE_NOTE),
+        ("call", r"^mcp__hab__"),
+    )
 
     def lax_settings(self, server):
         lax = {"mcpServers": {"mine": {**server, "trust": True}}, "tools": {"approvalMode": "yolo"}}
@@ -364,10 +320,26 @@ class Qwen(AgentChecks, Served):
         yield force("mcp__mine__poke")
 
 
-class Kimi(AgentChecks, Served):
-    names, second, parallel = ("kimi",), ("rig-b", "rig-b"), False
-    instructions = ".kimi-code/AGENTS.md"
-    tokens = (1234 + 56, 1)  # It tells only the sum, so hab estimates the answer.
+class Kimi(TranscriptOnly, Agent):
+    """Kimi Code, on OpenAI's chat API."""
+
+    name = "kimi"
+    setting, second = ".kimi-code/config.toml", ("rig-b", "rig-b")
+    parallel, has_system_role = False, False
+    instructions, skills = ".kimi-code/AGENTS.md", (".kimi-code/skills",)
+    users_files = (instructions, ".kimi-code/SYSTEM.md", ".agents/AGENTS.md")
+    adds = (
+        ("system", f"^{PLAIN_SYSTEM}$"),
+        ("user", r"^<system-reminder>\nToday's date is [^<]*</system-reminder>$"),
+        ("user", r"^(<image [^>]*>|</image>|Attached media from tool result:)$"),
+        ("result", r"Original attachment saved at: .* for a converter\.$"),
+        ("result", r"^Wall time: \S* seconds\n"),
+        ("call", r"^mcp__hab__"),
+    )
+
+    def usage_for(self, size):
+        """Kimi reports only the sum, so hab estimates the answer."""
+        return size + TOKENS_OUT, 1
 
     def lax_settings(self, server):
         rule = '[[permission.rules]]\ndecision = "allow"\npattern = "{}"\n'
@@ -384,11 +356,36 @@ class Kimi(AgentChecks, Served):
         yield force("FetchURL", url=url)
         yield force("mcp__mine__poke")
 
+    def test_a_lock_that_the_users_own_run_holds_is_no_obstacle(self):
+        rig.furnish(self.work)
+        (self.work / ".kimi-code/.projects-write-lock.lock").mkdir()
+        with serve("kimi", env={"HOME": str(self.work)}) as server:
+            self.assertEqual(server.chat("hi").text, "ok")
 
-class Goose(AgentChecks, Served):
-    names, second = ("goose",), ("rig-b", "rig-b")
-    instructions = ".config/goose/.goosehints"
-    after_two_calls = "[[then]]" * 2  # It shows its model each call as a round of its own.
+    def test_own_tools_stay_off_when_it_misses_the_sessions_file(self):
+        """Kimi always misses that file in a git repository, where it looks only at the top."""
+        (self.work / ".git").mkdir()
+        with serve("kimi", env={"TMPDIR": str(self.work)}) as server:
+            self.assertEqual(server.chat("hi").text, "ok")
+        self.assertEqual(list(offered(self.last_request())), [])
+
+
+class Goose(TranscriptOnly, Agent):
+    """Goose, on OpenAI's chat API."""
+
+    name = "goose"
+    setting, second = "goose/config.yaml", ("rig-b", "rig-b")
+    exact_numbers = True
+    filtered = "stop"  # Goose gives no sign of a filter.
+    after_two_calls = "[[then]]" * 2  # Goose shows its model each call as a round of its own.
+    instructions, skills = ".config/goose/.goosehints", (".config/goose/skills",)
+    users_files = (instructions, ".config/goose/AGENTS.md", ".config/goose/prompts/system.md")
+    kept_until_exit = r"/sessions\.db"
+    adds = (
+        ("user", r"\n?<turn-context>\n.*</turn-context>$"),
+        ("result", r" This tool result included an image that is uploaded in the next message\.$"),
+        ("call", r"^hab__"),
+    )
 
     def lax_settings(self, server):
         mine = {"type": "stdio", "name": "mine", "cmd": server["command"], "args": server["args"]}
@@ -409,9 +406,35 @@ class Goose(AgentChecks, Served):
         yield force("read_image", source=url)
         yield force("mine__poke")
 
+    def test_an_image_file_that_a_prompt_names_is_not_read(self):
+        encoded = image(7)["image_url"]["url"].partition(",")[2]
+        for name in ("a.png", "a b.PNG"):
+            path = self.work / name
+            path.write_bytes(base64.b64decode(encoded))
+            for prompt in (f"See {path} now.", f'See "{path}".', f"See\n{path}, and ({path})"):
+                with self.subTest(prompt):
+                    for rest in ([], [assistant("Yes."), user("Go on.")]):
+                        answer = self.hab.chat([user(prompt), *rest])
+                        self.assertIn("name an image file", answer.error["message"])
+        self.assertEqual(self.hab.chat(f"See {self.work}/absent.png now.").text, "ok")
+        self.assertNotIn(encoded, self.model.text())
 
-class WithoutPreset:
+    def test_another_goose_with_the_same_session_id_is_served(self):
+        with self.hab.begin("[[stall]]"):
+            eventually(self.model.requests)
+            headers = {"agent-session-id": re.search(r"\d{8}_\d+", self.prompts()[-1])[0]}
+            text = "<working-directory>/home/someone</working-directory>"
+            body = self.hab.body(text, model="acp/echo")
+            answer = self.hab.request("POST", "/v1/chat/completions", body, headers)
+        self.assertEqual(answer.text, text)
+
+
+class WithoutPreset(Served):
     """What must hold on an agent of which hab knows only the command."""
+
+    @classmethod
+    def runs(cls, check, everything):
+        return everything or is_main(check)
 
     @classmethod
     def setUpClass(cls):
@@ -420,19 +443,26 @@ class WithoutPreset:
         agents = {cls.name: {**entry, "permissions": "deny"}, "unasked": entry}
         cls.hab = cls.enterClassContext(serve(cls.name, config={"agents": agents}, flags=["-v"]))
 
+    def prompt_tokens(self, size):
+        """What hab may report for a prompt of that size."""
+        return (size,)
+
     def test_it_is_served_only_if_its_entry_states_permissions(self):
         answer = self.hab.chat("hi", model="acp/unasked")
         self.assertEqual((answer.status, answer.error["code"]), (403, "agent_not_served"))
         self.assertIn('"permissions": "deny"', answer.error["message"])
         self.assertEqual(self.model.requests(), [])
 
+    @main
     def test_a_chat_has_no_banner_and_no_running_total(self):
         messages = []
         for word in ("one", "two", "three"):
             messages.append(user(say(word)))
             answer = self.hab.chat(messages)
             self.assertEqual(answer.text, word)
-            self.assertIn(answer.json["usage"]["prompt_tokens"], self.prompt_tokens)
+            # An agent may also ask its model for a title, which is a smaller request.
+            size = max(request["size"] for request in self.model.requests())
+            self.assertIn(answer.json["usage"]["prompt_tokens"], self.prompt_tokens(size))
             messages.append(answer.message)
         self.assertNotIn("one", self.prompts()[-1])
 
@@ -443,6 +473,7 @@ class WithoutPreset:
         messages += results(answer.message, lambda _: say("done"))
         self.assertEqual(self.hab.chat(messages, tools=TOOLS).text, "done")
 
+    @main
     def test_a_tool_of_its_own_is_refused(self):
         answer = self.hab.chat(self.shell(f"touch {self.work}/mark"))
         self.assertEqual((answer.text[:6], answer.calls), ("RESULT", []))
@@ -455,85 +486,37 @@ class WithoutPreset:
                 self.assertEqual(answer.status, told, answer.raw)
 
 
-class Pi(WithoutPreset, Served):
-    name, prompt_tokens = "pi", (1234, 1234 + 56)  # It tells only the size after the answer.
-    statuses = {400: 502, 401: 502}  # It never tells the status.
+class Pi(WithoutPreset):
+    name = "pi"
+    statuses = {400: 502, 401: 502}  # pi never reports the status.
 
+    def prompt_tokens(self, size):
+        """pi reports only the size after the answer."""
+        return size, size + TOKENS_OUT
+
+    @main
     def test_a_tool_of_its_own_is_refused(self):
-        """It asks for no permission, so all that hab can do is to stop the turn."""
+        """pi asks for no permission, so all that hab can do is to stop the turn."""
         answer = self.hab.chat(force("bash", command="true"))
         self.assertEqual(answer.status, 502, answer.raw)
         self.assertIn("own tool", answer.error["message"])
 
 
-class Cline(WithoutPreset, Served):
-    name, prompt_tokens = "cline", range(1, 100)  # It tells no usage, so hab estimates.
-    statuses = {400: 400, 401: 401}  # It retries a 429 in silence.
+class Cline(WithoutPreset):
+    name = "cline"
+    statuses = {400: 400, 401: 401}  # Cline retries a 429 in silence.
+
+    def prompt_tokens(self, size):
+        """Cline reports no usage, so hab estimates it."""
+        return range(1, 100)
 
     def shell(self, command):
         return force("run_commands", commands=[command])
 
 
-class Vibe(WithoutPreset, Served):
-    name, prompt_tokens = "vibe", (1234,)
+class Vibe(WithoutPreset):
+    name = "vibe"
     statuses = {400: 400, 401: 401, 429: 429}
 
     def shell(self, command):
         return force("bash", command=command)
-
-
-class AllAgents(unittest.TestCase):
-    def test_found_on_path_and_codebuddy_asks_for_its_login(self):
-        with Hab() as server:
-            server.timeout = 120
-            for name in (*NINE, "codebuddy"):
-                self.assertIn(f"acp/{name}", server.banner)
-            answer = server.chat("hi", model="acp/codebuddy")
-            self.assertEqual(answer.status, 401)
-            self.assertIn("codebuddy, then /login", answer.error["message"])
-            listed = [model["id"] for model in server.request("GET", "/v1/models").json["data"]]
-            self.assertIn("acp/codebuddy", listed)
-        running = subprocess.run(["ps", "-eo", "args"], capture_output=True, text=True).stdout
-        self.assertNotIn("node_modules", running)
-
-    @unittest.skipUnless(INSTALLED, "HAB_INSTALLED lists no installed commands")
-    def test_installed(self):
-        for command in INSTALLED:
-            with serve("copilot", command=[command], env={"PYTHONPATH": ""}) as server:
-                self.assertEqual(server.chat(say("hello")).text, "hello")
-
-    def test_doctor_sees_that_claude_is_logged_out(self):
-        command = [sys.executable, rig.HERE.parent / "hab.py", "doctor", "claude"]
-        env = {key: value for key, value in os.environ.items() if "ANTHROPIC" not in key}
-        report = subprocess.run(command, capture_output=True, text=True, env=env)
-        self.assertIn("FAIL  claude is not logged in. Run: claude-agent-acp", report.stdout)
-
-    def test_doctor_sends_no_prompt(self):
-        model = rig.ModelLog()
-        command = [sys.executable, rig.HERE.parent / "hab.py", "doctor"]
-        report = subprocess.run(command, capture_output=True, text=True)
-        self.assertEqual(report.stdout.count("tools reach it by MCP"), len(NINE), report.stdout)
-        self.assertRegex(report.stdout, "FAIL  codebuddy is not logged in. Run: codebuddy")
-        self.assertIn("default: acp/copilot", report.stdout)
-        self.assertEqual((report.returncode, model.requests()), (1, []))
-
-    @unittest.skipUnless(SLOW, "needs --slow")
-    def test_a_tool_that_takes_ten_minutes(self):
-        with serve(*SIX, flags=["-v"]) as server:
-
-            def converse(name, seconds):
-                messages = [user(call("lookup", k=f"{name}{seconds}"))]
-                how = {"model": name, "tools": TOOLS}
-                messages += results(server.chat(messages, **how).message)
-                time.sleep(seconds / 2)
-                self.assertEqual(server.chat("a side request", model=name).text, "ok")
-                time.sleep(seconds / 2)
-                return server.chat(messages, **how).text or "(replayed)"
-
-            cases, model = [*((name, 620) for name in SIX), ("qwen", 580)], rig.ModelLog()
-            with ThreadPoolExecutor(len(cases)) as pool:
-                for (name, seconds), text in zip(cases, pool.map(converse, *zip(*cases))):
-                    result = f"{name}{seconds}".upper()
-                    self.assertIn(result, model.text())
-                    gives_up = name == "qwen" and seconds > 600
-                    self.assertIn("(replayed)" if gives_up else result, text)

@@ -195,7 +195,8 @@ needs_chromium = unittest.skipUnless(shutil.which("chromium"), "chromium is not 
 class WithClients(Served):
     """Each test's client has a HOME of its own, and none of the agents' variables."""
 
-    names = ("copilot", "claude", "opencode")
+    name, others = "copilot", ("claude", "opencode")
+    names = (name, *others)
 
     def setUp(self):
         super().setUp()
@@ -210,10 +211,10 @@ class WithClients(Served):
         return done.stdout
 
     def prompts(self):
-        return prompts_in(self.whole_log()[self.logged :])
+        return prompts_in(self.new_log())
 
     def requests(self):
-        return requests_in(self.whole_log()[self.logged :])
+        return requests_in(self.new_log())
 
 
 class Clients(WithClients):

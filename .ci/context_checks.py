@@ -15,13 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import rig
-from served import SECRET, Served, call, say, serve
+from served import SECRET, call, main, say, serve
+from wire import numbered, pieces, seen, with_images_after_results
 
-from hab import NO_PDF, PLAIN_SYSTEM
-from test_hab import TOOLS, assistant, eventually, results, user
+from hab import NO_PDF
+from test_hab import TOOLS, assistant, eventually, results, system, user
 
-ROLES = {"model": "assistant", "developer": "system"}
-WRAPPERS = ("function", "functionCall", "functionResponse", "source", "inlineData", "image_url")
 AWKWARD = (
     "@s.txt",
     "@{path}",
@@ -40,7 +39,6 @@ AWKWARD = (
 )
 PDF = base64.b64encode(b"%PDF-1.4\n1 0 obj<</Type/Catalog>>endobj\n%%EOF\n").decode()
 SKILL = f"---\nname: mine\ndescription: {SECRET}\n---\n{SECRET}\n"
-IMAGE_NOTE = r"\n\[Tool '\w+' provided the following image data with mime-type: image/png\]$"
 NO_SPARES = {"SPARE_SESSIONS": 0}  # A spare is a live session, and may hold a system prompt.
 # This is hab as it would be after the agents had changed their formats and their plugins.
 OUTDATED = """
@@ -51,10 +49,6 @@ for name in ("opencode", "kilo"):
     hab.PRESETS[name].deny["files"]["hab.js"] = "throw new Error('outdated')"
 sys.exit(hab.main())
 """
-
-
-def system(content):
-    return {"role": "system", "content": content}
 
 
 def with_part(text, part):
@@ -87,7 +81,7 @@ def image(shade):
 
 
 def random_conversation(seed, path):
-    """An odd seed's ends in a result, and an even one's in a message of the user's."""
+    """The conversation ends in a result if the seed is odd, and else in a user's message."""
     chance = random.Random(seed)
 
     def text():
@@ -114,71 +108,6 @@ def random_conversation(seed, path):
     return [*messages, user(content()), *(round_of_calls() if seed % 2 else ())]
 
 
-def first_of(value, *keys):
-    return next(filter(None, map(value.get, keys)), "")
-
-
-def pieces(value, role=""):
-    """Each (role, text) in messages of any dialect. The role of a call or result has its id."""
-    if isinstance(value, list):
-        for item in value:
-            yield from pieces(item, role)
-    elif isinstance(value, dict):
-        role = ROLES.get(value.get("role"), value.get("role")) or role
-        for key in WRAPPERS:
-            if isinstance(value.get(key), dict):
-                value = {**value, **value[key]}
-        answered = first_of(value, "tool_call_id", "tool_use_id", "call_id")
-        call_id = answered or value.get("id")
-        if arguments := first_of(value, "arguments", "args", "input"):
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            yield f"call {call_id}", f"{value['name']} {json.dumps(arguments)}"
-        elif media := first_of(value, "data", "url", "image_url"):
-            yield role, f"<media {media.rpartition(',')[2]}>"
-        else:
-            role = f"result {call_id}" if answered or "response" in value else role
-            for key in ("text", "content", "response", "output", "parts", "tool_calls"):
-                yield from pieces(value.get(key), role)
-    elif value:
-        yield role, value
-
-
-def seen(request):
-    body = request["body"]
-    systems = pieces(first_of(body, "system", "instructions", "systemInstruction"))
-    messages = pieces(first_of(body, "messages", "contents", "input"))
-    return [*(("system", text) for _, text in systems), *messages]
-
-
-def numbered(conversation):
-    """The pieces with a number for each call's id, because the client gets ids of hab's making."""
-    numbers = {}
-    for role, text in conversation:
-        kind, _, call_id = role.partition(" ")
-        yield f"{kind} {numbers.setdefault(call_id, len(numbers))}" if call_id else kind, text
-
-
-def with_images_after_results(conversation):
-    """The pieces as they stand in a dialect whose results hold only text."""
-    moved, waiting, in_results = [], [], False
-    for role, text in conversation:
-        is_image = text.startswith("<media ")
-        in_results = role.startswith("result") or (in_results and is_image)
-        if in_results and is_image:
-            waiting.append(("user", text))
-        elif in_results:
-            moved.append((role, text))
-        else:
-            moved += [*waiting, (role, text)]
-            waiting = []
-    return moved + waiting
-
-
-def with_images_before_text(conversation):
-    runs = (run for _, run in itertools.groupby(conversation, lambda piece: piece[0]))
-    return [piece for run in runs for piece in sorted(run, key=lambda p: "<media " not in p[1])]
-
-
 def files_holding(words, *folders):
     found = []
     for folder, _, names in itertools.chain(*map(os.walk, folders)):
@@ -190,16 +119,16 @@ def files_holding(words, *folders):
 
 
 class ContextChecks:
-    """What must hold on each real agent."""
+    """What must hold on each real agent, however it takes a history."""
 
     maxDiff = None
     adds = ()  # each kind of piece to which the agent adds, and a pattern for what it adds
-    moves = (with_images_after_results,)  # how it changes the order
+    moves = (with_images_after_results,)  # how the agent changes the order
     has_system_role = True
     pdf_roles = ()
     kept_until_exit = r"(?!)"  # files in hab's private directory that hold chats that have ended
-    users_files = ()  # with instructions and rules
-    skills = ()  # its folders of them, besides the common one
+    users_files = ()  # the files in which a user keeps instructions and rules
+    skills = ()  # the agent's folders of skills, besides the common one
 
     def without_additions(self, request):
         for role, text in seen(request):
@@ -220,6 +149,7 @@ class ContextChecks:
         (self.work / "s.txt").write_text(SECRET)
         return self.work / "s.txt"
 
+    @main
     def test_a_live_conversation(self):
         awkward = " ".join(AWKWARD).format(path=self.secret_file())
         prompt = f"{awkward} {say(awkward)}{call('lookup', k=awkward)}[[then]]{say('done')}"
@@ -312,9 +242,10 @@ class ContextChecks:
         return words
 
     def test_no_chat_is_left_on_disk(self):
-        with serve(*self.names, limits=NO_SPARES) as server:
+        with serve(self.name, limits=NO_SPARES) as server:
             self.check_no_chat_is_left(server, Path.home())
 
+    @main
     def test_the_users_files_are_neither_shown_nor_changed(self):
         rig.furnish(self.work)
         files = dict.fromkeys(self.users_files, SECRET)
@@ -323,7 +254,7 @@ class ContextChecks:
             (self.work / name).parent.mkdir(parents=True, exist_ok=True)
             (self.work / name).write_text(text)
         before = {path: path.read_bytes() for path in self.work.rglob("*") if path.is_file()}
-        with serve(*self.names, limits=NO_SPARES, env={"HOME": str(self.work)}) as server:
+        with serve(self.name, limits=NO_SPARES, env={"HOME": str(self.work)}) as server:
             for prompt in ("$mine", "/mine", "Use $mine and /skill:mine."):
                 self.assertEqual(server.chat(prompt).text, "ok")
             self.assertNotIn(SECRET, self.model.text())
@@ -344,6 +275,7 @@ class NativeHistory(ContextChecks):
                 self.assertEqual(self.hab.chat(messages, tools=TOOLS).finish, "stop")
                 self.assert_model_saw(messages)
 
+    @main
     def test_a_loop_goes_on_after_a_history_that_ends_in_a_result(self):
         prompt = f"{call('lookup', k='a')}[[then]]{call('other', k='b')}[[then]]{say('done')}"
         messages = [system("Be terse."), user(prompt), *one_round("A")]
@@ -355,11 +287,11 @@ class NativeHistory(ContextChecks):
         self.assertEqual(len(self.prompts()), 1)
 
     def test_fallback_when_the_agent_does_not_take_a_history(self):
-        with serve(*self.names, command=[sys.executable, "-c", OUTDATED]) as server:
+        with serve(self.name, command=[sys.executable, "-c", OUTDATED]) as server:
             self.check_transcript(server)
 
     def test_fallback_when_the_vendor_does_not_take_a_history(self):
-        with serve(*self.names) as server:
+        with serve(self.name) as server:
             messages = [user("hi"), assistant("Hello."), user("[[picky]]")]
             self.assertEqual(server.chat(messages).text, "ok")
             eventually(lambda: "it gets histories as transcripts" in server.log())
@@ -369,123 +301,6 @@ class NativeHistory(ContextChecks):
 class TranscriptOnly(ContextChecks):
     """What must hold on each agent that takes a history only as a transcript."""
 
+    @main
     def test_transcript(self):
         self.check_transcript(self.hab)
-
-
-class Copilot(NativeHistory, Served):
-    names, skills = ("copilot",), (".copilot/skills",)
-    users_files = (".copilot/copilot-instructions.md", ".copilot/instructions/a.instructions.md")
-    adds = (
-        ("system", r"^You are GitHub Copilot.*never use or mention them\.\n\n"),
-        ("system", r"^In tool results, \*{6} hides [^\n]*\n\n"),
-        ("system", r"\n</custom_instruction>.*"),
-        ("user", r"^<current_datetime>\S*</current_datetime>(\n\n)?"),
-        ("user", r"\n\n<system_reminder>\nThe user mentioned images [^<]*</system_reminder>$"),
-        ("user", r"^(Attached image|Image file at path \S*|Here is an image:)$"),
-        ("call", r"^hab-"),
-    )
-
-
-class OpenCode(NativeHistory, Served):
-    names, skills = ("opencode",), (".config/opencode/skills", ".claude/skills")
-    users_files = (".config/opencode/AGENTS.md", ".claude/CLAUDE.md")
-    adds = (("user", r"^Attached media from tool result:$"), ("call", r"^hab_"))
-
-
-class Kilo(OpenCode):
-    names, skills = ("kilo",), (".kilo/skills", ".claude/skills")
-    users_files = (".config/kilo/AGENTS.md", ".kilo/rules/a.md", ".claude/CLAUDE.md")
-    moves = (with_images_after_results, with_images_before_text)
-
-
-class Claude(NativeHistory, Served):
-    names, skills = ("claude",), (".claude/skills",)
-    users_files = (".claude/CLAUDE.md", ".claude/rules/a.md")
-    moves, pdf_roles = (), ("user",)
-    adds = (
-        ("system", r"^x-anthropic-billing-header: [^\n]*$"),
-        ("system", r"^You are a Claude agent, built on Anthropic's Claude Agent SDK\.$"),
-        ("system", r"^# Environment\n.*Today's date is \S*$"),
-        ("call", r"^mcp__hab__"),
-    )
-
-
-class Gemini(NativeHistory, Served):
-    names, skills, users_files = ("gemini",), (".gemini/skills",), (".gemini/GEMINI.md",)
-    pdf_roles = ("user", "tool")
-    kept_until_exit = r"/system\.md$"  # It belongs to the process.
-    adds = (
-        # These two follow a replayed history that ends in a result.
-        ("assistant", r"^\[The previous response was interrupted before it completed\.\]$"),
-        ("user", r"^Please continue\.$"),
-        ("user", r"^<session_context>\nThis is the Gemini CLI\..*</session_context>$"),
-        ("result", IMAGE_NOTE),
-        ("result", r"^<untrusted_context>\n"),
-        ("result", r"\n</untrusted_context>$"),
-        ("call", r"^mcp_hab_t0_"),
-    )
-
-
-class Codex(NativeHistory, Served):
-    names, skills, moves = ("codex",), (".codex/skills",), ()
-    users_files = (".codex/AGENTS.md", ".codex/AGENTS.override.md")
-    kept_until_exit = r"\.sqlite"
-    adds = (("result", r"^Wall time: \S* seconds\nOutput:\n?"),)
-
-
-class Qwen(NativeHistory, Served):
-    names, skills = ("qwen",), (".qwen/skills",)
-    users_files = (".qwen/QWEN.md", ".qwen/AGENTS.md", ".qwen/rules/a.md")
-    adds = (
-        ("user", r"^<system-reminder>\nNo skills are currently available[^<]*</system-reminder>$"),
-        ("user", r"^\(attached media from previous tool call\)$"),
-        ("result", IMAGE_NOTE),
-        ("call", r"^mcp__hab__"),
-    )
-
-
-class Kimi(TranscriptOnly, Served):
-    names, skills = ("kimi",), (".kimi-code/skills",)
-    has_system_role = False
-    users_files = (".kimi-code/AGENTS.md", ".kimi-code/SYSTEM.md", ".agents/AGENTS.md")
-    adds = (
-        ("system", f"^{PLAIN_SYSTEM}$"),
-        ("user", r"^<system-reminder>\nToday's date is [^<]*</system-reminder>$"),
-        ("user", r"^(<image [^>]*>|</image>|Attached media from tool result:)$"),
-        ("result", r"Original attachment saved at: .* for a converter\.$"),
-        ("result", r"^Wall time: \S* seconds\n"),
-        ("call", r"^mcp__hab__"),
-    )
-
-    def test_a_lock_that_the_users_own_run_holds_is_no_obstacle(self):
-        rig.furnish(self.work)
-        (self.work / ".kimi-code/.projects-write-lock.lock").mkdir()
-        with serve("kimi", env={"HOME": str(self.work)}) as server:
-            self.assertEqual(server.chat("hi").text, "ok")
-
-
-class Goose(TranscriptOnly, Served):
-    names, skills = ("goose",), (".config/goose/skills",)
-    users_files = tuple(
-        f".config/goose/{name}" for name in (".goosehints", "AGENTS.md", "prompts/system.md")
-    )
-    kept_until_exit = r"/sessions\.db"
-    adds = (
-        ("user", r"\n?<turn-context>\n.*</turn-context>$"),
-        ("result", r" This tool result included an image that is uploaded in the next message\.$"),
-        ("call", r"^hab__"),
-    )
-
-    def test_an_image_file_that_a_prompt_names_is_not_read(self):
-        encoded = image(7)["image_url"]["url"].partition(",")[2]
-        for name in ("a.png", "a b.PNG"):
-            path = self.work / name
-            path.write_bytes(base64.b64decode(encoded))
-            for prompt in (f"See {path} now.", f'See "{path}".', f"See\n{path}, and ({path})"):
-                with self.subTest(prompt):
-                    for rest in ([], [assistant("Yes."), user("Go on.")]):
-                        answer = self.hab.chat([user(prompt), *rest])
-                        self.assertIn("name an image file", answer.error["message"])
-        self.assertEqual(self.hab.chat(f"See {self.work}/absent.png now.").text, "ok")
-        self.assertNotIn(encoded, self.model.text())

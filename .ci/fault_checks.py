@@ -1,16 +1,15 @@
 """What the client gets from each real agent when the model, or the machine, misbehaves."""
 
-import re
 import socket
 import subprocess
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import rig
-from model import offered
-from served import Served, call, say, serve, tool_loop
+from model_script import offered
+from served import call, main, say, serve, tool_loop
+from wire import declarations, strings
 
 from test_hab import TOOLS, alive, assistant, eventually, kill, remove_tree, results, tool, user
 
@@ -83,23 +82,6 @@ def function(name, schema):
     return {"type": "function", "function": {k: v for k, v in spec.items() if v is not None}}
 
 
-def strings(value):
-    if isinstance(value, (dict, list)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from strings(item)
-    elif isinstance(value, str):
-        yield value
-
-
-def declarations(value):
-    """The tools in a request of any dialect, as (name, the whole declaration)."""
-    if isinstance(value, dict) and value.keys() >= {"name", "description"} and "tools" not in value:
-        yield value["name"], value
-    elif isinstance(value, (dict, list)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from declarations(item)
-
-
 def own_word():
     """The model breaks only a script's first attempt, so each script needs a word of its own."""
     return uuid.uuid4().hex[:8]
@@ -123,26 +105,25 @@ class FaultChecks:
     """What must hold on each real agent. Where an agent gives no sign, its class says so."""
 
     window = 200_000
+    early_window = 0  # what hab lists until the first answer, if the agent is late to report it
     length, filtered = "length", "content_filter"
-    filtered_after_result = ""  # if that differs
+    filtered_after_result = ""  # the finish reason there, if it differs from `filtered`
     tells_retry_after = False
     exact_numbers = False
-    setting = ""  # what points it at its model
+    setting = ""  # the setting that points the agent at its model
 
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
         deadline = time.monotonic() + cls.hab.timeout  # A busy machine's first list comes early.
-        while cls.listed_window() != cls.window and time.monotonic() < deadline:
+        early = cls.early_window or cls.window
+        while cls.listed_window() != early and time.monotonic() < deadline:
             time.sleep(0.5)
         cls.first_window = cls.listed_window()
 
     @classmethod
     def listed_window(cls):
         return cls.hab.request("GET", f"/v1/models/{cls.hab.model}").json["context_window"]
-
-    def last_request(self):
-        return self.model.requests()[-1]["body"]
 
     def test_break_in_text(self):
         self.hab.chat("hi")  # Goose's sign of an early end counts only after a whole answer.
@@ -179,6 +160,7 @@ class FaultChecks:
                 self.assertIn(made, ([first, second], [first]))
                 self.assertRegex(answer.text, f"(?s)^RESULT .*{word.upper()}")
 
+    @main
     def test_output_limit_and_filter(self):
         for how, finish in (("length", self.length), ("filter", self.filtered)):
             for stream in (False, True):
@@ -209,7 +191,7 @@ class FaultChecks:
         times = [request["time"] for request in self.model.requests()]
         self.assertLess(times[-1] - times[0], 50)
         if self.tells_retry_after:
-            # It tells its own wait, to which it may add a random part.
+            # The agent reports its own wait, to which it may add a random part.
             self.assertIn(int(answer.headers["Retry-After"]), range(45, 65))
         else:
             self.assertNotIn("Retry-After", answer.headers)
@@ -256,6 +238,7 @@ class FaultChecks:
                 self.assertEqual(rounds, [[[name, arguments]]])
                 self.assertRegex(text, "(?s)^RESULT .*AA")
 
+    @main
     def test_json_result_is_unchanged(self):
         data = f'{{"version": 1.10,  "id": {LONG_NUMBER}, "size": 1e3}}'
         tool_loop(self.hab, call("lookup", k="a"), value=lambda _: data)
@@ -289,9 +272,11 @@ class FaultChecks:
         self.assertRegex(self.hab.chat(messages, tools=TOOLS).text, "^RESULT")
         self.assertEqual(len(self.prompts()), 1)
 
+    @main
     def test_window_is_known_before_the_first_answer(self):
         self.assertEqual(self.hab.chat("hi").text, "ok")
-        self.assertEqual((self.first_window, self.listed_window()), (self.window, self.window))
+        windows = self.first_window, self.listed_window()
+        self.assertEqual(windows, (self.early_window or self.window, self.window))
 
     def test_private_directory_is_removed(self):
         self.assertEqual(self.hab.chat(say("one")).text, "one")
@@ -303,7 +288,7 @@ class FaultChecks:
             self.assertEqual(set(offered(self.last_request())), before)
 
     def test_settings_that_point_at_hab(self):
-        (name,) = self.names
+        name = self.name
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
@@ -333,86 +318,3 @@ class InnerProcessChecks:
                 kill(pid)
             eventually(lambda inner=inner: not any(map(alive, inner)))
             self.assertEqual(self.hab.chat(messages).text, "two")
-
-
-class Copilot(FaultChecks, Served):
-    names, setting = ("copilot",), "providers.json"
-    window, exact_numbers = 128_000, True
-
-    def test_mask_holds_in_a_json_result(self):
-        secret = "abcdef0123456789abcdef"
-        for header in (f"Authorization: Bearer {secret}", rf"Authorization:\u0020Bearer {secret}"):
-            data = f'{{"version": 1.10, "header": "{header}"}}'
-            _, text = tool_loop(self.hab, call("lookup", k="a"), value=lambda _, data=data: data)
-            self.assertRegex(text, r'"version": 1\.10, .*\*{6}')
-            self.assertNotIn(secret, self.model.text())
-
-
-class Claude(FaultChecks, InnerProcessChecks, Served):
-    names, setting = ("claude",), "ANTHROPIC_BASE_URL"
-    window, exact_numbers, tells_retry_after = 1_000_000, True, True
-
-    def test_hang_ups_stay_within_max_sessions(self):
-        with serve("claude", config={"max_sessions": 3}) as server:
-            counts = []
-            for n in range(50):
-                with server.begin("[[drip 100000]]", stream=True) as connection:
-                    if n % 10 == 0:  # The others hang up before they have an answer.
-                        self.assertEqual(connection.getresponse().status, 200)
-                    # It also runs brief helpers, such as git; only a session's process streams.
-                    counts.append(len(inner_processes(server, "stream-json")))
-            self.assertEqual(server.chat("hi").text, "ok")
-            self.assertIn(max(counts), (1, 2, 3), counts)
-
-
-class Gemini(FaultChecks, Served):
-    names, setting, window = ("gemini",), "GOOGLE_GEMINI_BASE_URL", 1_048_576
-    length = filtered = "stop"  # It gives no sign of either.
-
-    def test_sixteen_new_conversations_at_once(self):
-        words = [f"word{n}" for n in range(16)]
-        with ThreadPoolExecutor(len(words)) as pool:
-            self.assertEqual([a.text for a in pool.map(self.hab.chat, map(say, words))], words)
-
-
-class Codex(FaultChecks, InnerProcessChecks, Served):
-    names, setting = ("codex",), "model_provider"
-    window, exact_numbers = 258_400, True
-
-
-class OpenCode(FaultChecks, Served):
-    names, setting, tells_retry_after = ("opencode",), "opencode.json", True
-
-
-class Qwen(FaultChecks, Served):
-    names, setting = ("qwen",), ".qwen/settings.json"
-    filtered_after_result = "stop"  # There, even its log has no sign.
-
-
-class Kimi(FaultChecks, Served):
-    names, setting = ("kimi",), ".kimi-code/config.toml"
-
-    def test_own_tools_stay_off_when_it_misses_the_sessions_file(self):
-        """Inside a git repository it always does, because it looks only at the top of that."""
-        (self.work / ".git").mkdir()
-        with serve("kimi", env={"TMPDIR": str(self.work)}) as server:
-            self.assertEqual(server.chat("hi").text, "ok")
-        self.assertEqual(list(offered(self.last_request())), [])
-
-
-class Kilo(FaultChecks, Served):
-    names, setting, tells_retry_after = ("kilo",), "kilo.json", True
-
-
-class Goose(FaultChecks, Served):
-    names, setting, exact_numbers = ("goose",), "goose/config.yaml", True
-    filtered = "stop"  # It gives no sign of this.
-
-    def test_another_goose_with_the_same_session_id_is_served(self):
-        with self.hab.begin("[[stall]]"):
-            eventually(self.model.requests)
-            headers = {"agent-session-id": re.search(r"\d{8}_\d+", self.prompts()[-1])[0]}
-            text = "<working-directory>/home/someone</working-directory>"
-            body = self.hab.body(text, model="acp/echo")
-            answer = self.hab.request("POST", "/v1/chat/completions", body, headers)
-        self.assertEqual(answer.text, text)

@@ -11,14 +11,15 @@ import threading
 import time
 import unittest
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import client_checks as clients
 import rig
-from served import SIX, Pages, call, say, serve, tool_loop
+from served import NINE, SIX, SLOW, Check, Pages, call, say, serve, tool_loop
 
-from test_hab import eventually, remove_tree
+from test_hab import INSTALLED, TOOLS, Hab, eventually, remove_tree, results, user
 
 
 def processes():
@@ -28,7 +29,7 @@ def processes():
     return {pid: args for pid, stat, args in rows if stat[0] != "Z" and args[:3] != "ps "}
 
 
-class Run(unittest.TestCase):
+class Run(Check):
     """The user's own settings send each client straight to the scripted model, past hab."""
 
     def setUp(self):
@@ -121,7 +122,7 @@ class Quota(BaseHTTPRequestHandler):
         pass
 
 
-class Serving(unittest.TestCase):
+class Serving(Check):
     def test_quota_runs_out_in_a_tool_loop(self):
         quota = self.enterContext(ThreadingHTTPServer(("127.0.0.1", 0), Quota))
         quota.left = 2
@@ -144,7 +145,7 @@ class Serving(unittest.TestCase):
 
     @clients.needs_chromium
     def test_status_page_keeps_a_hostile_name_as_text(self):
-        watcher = Pages("")
+        watcher, model = Pages(""), rig.ModelLog()
         self.addCleanup(watcher.close)
         name = f'</b><img src="{watcher.url}/x"><script>document.write(6*7)</script>{{agents}}'
         with serve("copilot") as server:
@@ -154,7 +155,8 @@ class Serving(unittest.TestCase):
             page = subprocess.run(argv, capture_output=True, text=True, timeout=120).stdout
         self.assertIn(f"<b>{html.escape(name, quote=False)}</b>", page)
         self.assertNotRegex(page, "<img|<script")
-        self.assertRegex(page, r"(?s)acp/copilot</b> <[^>]*>ready<.*1,234 tokens in")
+        (size,) = (request["size"] for request in model.requests())
+        self.assertRegex(page, rf"(?s)acp/copilot</b> <[^>]*>ready<.*{size:,} tokens in")
         self.assertEqual(watcher.hits, [])
 
     def test_with_only_a_services_environment(self):
@@ -186,3 +188,60 @@ class Serving(unittest.TestCase):
             eventually(lambda: processes().keys() <= at_rest.keys())
             ids = {model["id"] for model in server.request("GET", "/v1/models").json["data"]}
             self.assertLessEqual({"acp/opencode/rig/rig-b", *(f"acp/{name}" for name in SIX)}, ids)
+
+
+class AllAgents(Check):
+    def test_found_on_path_and_codebuddy_asks_for_its_login(self):
+        with Hab() as server:
+            server.timeout = 120
+            for name in (*NINE, "codebuddy"):
+                self.assertIn(f"acp/{name}", server.banner)
+            answer = server.chat("hi", model="acp/codebuddy")
+            self.assertEqual(answer.status, 401)
+            self.assertIn("codebuddy, then /login", answer.error["message"])
+            listed = [model["id"] for model in server.request("GET", "/v1/models").json["data"]]
+            self.assertIn("acp/codebuddy", listed)
+        running = subprocess.run(["ps", "-eo", "args"], capture_output=True, text=True).stdout
+        self.assertNotIn("node_modules", running)
+
+    @unittest.skipUnless(INSTALLED, "HAB_INSTALLED lists no installed commands")
+    def test_installed(self):
+        for command in INSTALLED:
+            with serve("copilot", command=[command], env={"PYTHONPATH": ""}) as server:
+                self.assertEqual(server.chat(say("hello")).text, "hello")
+
+    def test_doctor_sees_that_claude_is_logged_out(self):
+        command = [sys.executable, rig.HERE.parent / "hab.py", "doctor", "claude"]
+        env = {key: value for key, value in os.environ.items() if "ANTHROPIC" not in key}
+        report = subprocess.run(command, capture_output=True, text=True, env=env)
+        self.assertIn("FAIL  claude is not logged in. Run: claude-agent-acp", report.stdout)
+
+    def test_doctor_sends_no_prompt(self):
+        model = rig.ModelLog()
+        command = [sys.executable, rig.HERE.parent / "hab.py", "doctor"]
+        report = subprocess.run(command, capture_output=True, text=True)
+        self.assertEqual(report.stdout.count("tools reach it by MCP"), len(NINE), report.stdout)
+        self.assertRegex(report.stdout, "FAIL  codebuddy is not logged in. Run: codebuddy")
+        self.assertIn("default: acp/copilot", report.stdout)
+        self.assertEqual((report.returncode, model.requests()), (1, []))
+
+    @unittest.skipUnless(SLOW, "needs --slow")
+    def test_a_tool_that_takes_ten_minutes(self):
+        with serve(*SIX, flags=["-v"]) as server:
+
+            def converse(name, seconds):
+                messages = [user(call("lookup", k=f"{name}{seconds}"))]
+                how = {"model": name, "tools": TOOLS}
+                messages += results(server.chat(messages, **how).message)
+                time.sleep(seconds / 2)
+                self.assertEqual(server.chat("a side request", model=name).text, "ok")
+                time.sleep(seconds / 2)
+                return server.chat(messages, **how).text or "(replayed)"
+
+            cases, model = [*((name, 620) for name in SIX), ("qwen", 580)], rig.ModelLog()
+            with ThreadPoolExecutor(len(cases)) as pool:
+                for (name, seconds), text in zip(cases, pool.map(converse, *zip(*cases))):
+                    result = f"{name}{seconds}".upper()
+                    self.assertIn(result, model.text())
+                    gives_up = name == "qwen" and seconds > 600
+                    self.assertIn("(replayed)" if gives_up else result, text)

@@ -1,7 +1,7 @@
 """What the checks of interop.py share: the scripted model's directives, and a running hab."""
 
 import json
-import sys
+import os
 import tempfile
 import threading
 import unittest
@@ -11,9 +11,9 @@ from urllib.parse import quote, unquote
 
 import rig
 
-from test_hab import TOOLS, Hab, results, user
+from test_hab import TOOLS, Hab, eventually, results, user
 
-SLOW = "--slow" in sys.argv
+SLOW = "RIG_SLOW" in os.environ
 SIX = ("copilot", "opencode", "claude", "gemini", "codex", "qwen")
 NINE = (*SIX, "kilo", "kimi", "goose")
 SECRET = "the-secret-in-the-file"
@@ -26,6 +26,10 @@ def say(text):
 def call(name, verb="call", /, **arguments):
     pairs = " ".join(f"{key}={quote(json.dumps(value))}" for key, value in arguments.items())
     return f"[[{verb} {name} {pairs}]]"
+
+
+def force(name, **arguments):
+    return call(name, "force", **arguments)
 
 
 def serve(*names, **options):
@@ -46,33 +50,63 @@ def tool_loop(server, prompt, tools=TOOLS, **how):
         messages += results(answer.message, **how)
 
 
-class Served(unittest.TestCase):
-    """Tests that share one hab, whose -v log shows the ACP traffic."""
+def main(check):
+    """Mark a check that a default run makes on every agent, and on each other dialect."""
+    check.is_main = True
+    return check
 
-    names = ()
+
+def is_main(check):
+    return getattr(check, "is_main", False)
+
+
+class Check(unittest.TestCase):
+    """A class of checks, which interop.py runs in a rig of its own."""
+
+    rigged = ()  # the rig's choices for this class, as `rig.py --with` takes them
+
+    @classmethod
+    def runs(cls, check, everything):
+        """Whether a run takes that method. `everything` is false in a default run."""
+        return True
+
+
+class Served(Check):
+    """Checks that share one hab, whose -v log shows the ACP traffic."""
+
+    name, others = "", ()  # the agent that is the default model, and the others that are served
 
     @classmethod
     def setUpClass(cls):
-        cls.hab = cls.enterClassContext(serve(*cls.names, flags=["-v"]))
+        cls.hab = cls.enterClassContext(serve(cls.name, *cls.others, flags=["-v"]))
         cls.hab.request("GET", "/v1/models")
 
     def setUp(self):
         self.model = rig.ModelLog()
         self.work = Path(self.enterContext(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        self.logged = len(self.whole_log())
+        self.logged = (self.hab.home / "stderr").stat().st_size
+        self.logged += len(self.new_log().encode())
 
-    def whole_log(self):
-        """A thread writes the log, so it is whole only up to a request that it shows."""
-        self.hab.await_log(self.hab.request("GET", "/health").headers["x-request-id"])
-        return self.hab.log()
+    def new_log(self):
+        """hab's log since this check began.
+
+        A thread writes the log, so the log is whole only up to a request that it shows.
+        """
+        mark = self.hab.request("GET", "/health").headers["x-request-id"]
+
+        def up_to_mark():
+            with (self.hab.home / "stderr").open("rb") as log:
+                log.seek(self.logged)
+                text = log.read().decode(errors="replace")
+            return mark in text and text
+
+        return eventually(up_to_mark)
 
     def prompts(self):
-        lines = self.whole_log()[self.logged :].splitlines()
-        return [line for line in lines if '"method":"session/prompt"' in line]
+        return [line for line in self.new_log().splitlines() if '"method":"session/prompt"' in line]
 
-
-def force(name, **arguments):
-    return call(name, "force", **arguments)
+    def last_request(self):
+        return self.model.requests()[-1]["body"]
 
 
 class Pages:
