@@ -7,24 +7,55 @@ of its own, and its checks share one hab unless they need another config or anot
 import base64
 import json
 import re
+import sys
+import tempfile
+import time
+import unittest
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import rig
 from basic_checks import BasicChecks
 from context_checks import NativeHistory, TranscriptOnly, image
+from cost_checks import CostChecks, SeededCacheChecks
 from fault_checks import FaultChecks, InnerProcessChecks, inner_processes
-from model_dialects import TOKENS_OUT, TOKENS_THOUGHT
+from loss_checks import NOTICES, SMALL_WINDOW, LoginChecks, LossChecks, SlowArgumentsChecks
+from model_dialects import TOKENS_OUT
 from model_script import offered
-from served import Served, call, force, is_main, main, say, serve, tool_loop
-from wire import with_images_after_results, with_images_before_text, without_images_in_results
+from served import (
+    SECRET,
+    SLOW,
+    Served,
+    call,
+    force,
+    is_main,
+    main,
+    own_word,
+    per_dialect,
+    say,
+    serve,
+    tool_loop,
+)
+from vendor_checks import EXTRA_USAGE, NO_LICENCE, EffortChecks, VendorChecks
+from wire import with_images_after_results, with_images_before_text
 
 from hab import PLAIN_SYSTEM
-from test_hab import TOOLS, assistant, block, eventually, results, user
+from test_hab import TOOLS, assistant, block, eventually, results, system, user
 
 IMAGE_NOTE = r"\n\[Tool '\w+' provided the following image data with mime-type: image/png\]$"
+# This is hab as it would be after OpenCode had renamed the hooks that hab's plugin uses.
+RENAMED = """
+import sys, hab
+for name in ("opencode", "kilo"):
+    files = hab.PRESETS[name].deny["files"]
+    assert "experimental.chat." in files["hab.js"]
+    files["hab.js"] = files["hab.js"].replace("experimental.chat.", "experimental.renamed.")
+sys.exit(hab.main())
+"""
 
 
-class Agent(BasicChecks, FaultChecks, Served):
+class Agent(BasicChecks, FaultChecks, LossChecks, VendorChecks, CostChecks, Served):
     """An agent with a preset. A default run takes only its main checks, unless it is `foremost`."""
 
     foremost = False
@@ -35,19 +66,30 @@ class Agent(BasicChecks, FaultChecks, Served):
 
 
 class OtherDialect:
-    """An agent on another vendor's API than its class has, which takes only the main checks."""
+    """An agent on another vendor's API than its class has, which takes only some checks."""
 
     @classmethod
     def runs(cls, check, everything):
-        return is_main(check)
+        return is_main(check) or (everything and hasattr(check, "is_per_dialect"))
 
     @main
+    @per_dialect
     def test_the_agent_speaks_that_dialect(self):
         self.assertEqual(self.hab.chat("hi").text, "ok")
         self.assertEqual({request["path"] for request in self.model.requests()}, {self.path})
 
 
-class Copilot(NativeHistory, Agent):
+class OnlyVendorRules(OtherDialect):
+    """An agent on a vendor with rules of its own. Only --all takes it, and only for those rules."""
+
+    window = None
+
+    @classmethod
+    def runs(cls, check, everything):
+        return everything and hasattr(check, "is_per_dialect")
+
+
+class Copilot(NativeHistory, SlowArgumentsChecks, SeededCacheChecks, Agent):
     """GitHub Copilot CLI, on OpenAI's chat API."""
 
     name, foremost = "copilot", True
@@ -92,13 +134,28 @@ class Copilot(NativeHistory, Agent):
             self.assertRegex(text, r'"version": 1\.10, .*\*{6}')
             self.assertNotIn(secret, self.model.text())
 
+    def shrink_window(self, home):
+        path = home / ".copilot/providers.json"
+        settings = json.loads(path.read_text())
+        limits = {"maxPromptTokens": SMALL_WINDOW, "maxContextWindowTokens": SMALL_WINDOW + 8000}
+        settings["models"][0].update(limits)
+        path.write_text(json.dumps(settings))
+
+    def test_blocked_mcp_is_waited_for_only_once(self):
+        entry = {"args": [*rig.AGENTS["copilot"]["argv"][1:], "--disable-mcp-server", "hab"]}
+        with serve("copilot", config={"agents": {"copilot": entry}}) as server:
+            server.chat(own_word(), tools=TOOLS)
+            self.assertEqual(list(offered(self.model.requests()[0]["body"])), [])
+            began = time.monotonic()
+            server.chat([system(own_word()), user("hi")], tools=TOOLS)
+            self.assertLess(time.monotonic() - began, 10)
+            self.assertRegex(str(server.status()["agents"]["copilot"]["notes"]), "MCP")
+
 
 class CopilotOnAnthropic(OtherDialect, Copilot):
-    """On a provider that variables set up, Copilot leaves a result's images out."""
-
     rigged, path, second = ("copilot+anthropic",), "/v1/messages", ("", "")
     early_window, window, most_bytes = 128_000, 872_000, 15000
-    moves = (without_images_in_results,)
+    moves = ()
     adds = (
         # On this dialect, Copilot sends its system prompt as two blocks.
         ("system", r"^You are GitHub Copilot.*</environment_limitations>$"),
@@ -110,13 +167,20 @@ class CopilotOnAnthropic(OtherDialect, Copilot):
 class CopilotOnResponses(OtherDialect, Copilot):
     rigged, path, second = ("copilot+responses",), "/v1/responses", ("", "")
     early_window, window, most_bytes = 128_000, 922_000, 15000
-    moves = (without_images_in_results,)
+    moves = ()
 
 
-class Claude(NativeHistory, InnerProcessChecks, Agent):
+class CopilotOnKimi(OnlyVendorRules, Copilot):
+    rigged, path = ("copilot+kimi",), "/v1/chat/completions"
+
+
+class Claude(
+    NativeHistory, SlowArgumentsChecks, SeededCacheChecks, InnerProcessChecks, EffortChecks, Agent
+):
     """Claude Code behind its ACP adapter, on Anthropic's API."""
 
     name, foremost = "claude", True
+    small_model = "haiku"
     setting, second = "ANTHROPIC_BASE_URL", ("sonnet", "sonnet")
     window, exact_numbers, tells_retry_after = 1_000_000, True, True
     instructions, skills = ".claude/CLAUDE.md", (".claude/skills",)
@@ -157,8 +221,21 @@ class Claude(NativeHistory, InnerProcessChecks, Agent):
             self.assertEqual(server.chat("hi").text, "ok")
             self.assertIn(max(counts), (1, 2, 3), counts)
 
+    def effort_in(self, body):
+        is_off = body.get("thinking", {}).get("type") == "disabled"
+        return "none" if is_off else body.get("output_config", {}).get("effort")
 
-class OpenCode(NativeHistory, Agent):
+    def test_a_list_moves_on_when_extra_usage_is_spent(self):
+        self.check_list_moves_on(400, EXTRA_USAGE[1], 429)
+
+    def test_the_status_has_the_cost_and_shows_that_a_key_is_billed(self):
+        self.assertEqual(self.hab.chat("hi").text, "ok")
+        facts = self.hab.status()["agents"]["claude"]
+        self.assertRegex(str(facts.get("account")), "(?i)api.?key")
+        self.assertTrue(facts.get("cost"), facts)
+
+
+class OpenCode(NativeHistory, SeededCacheChecks, EffortChecks, Agent):
     """OpenCode, on OpenAI's chat API."""
 
     name = "opencode"
@@ -187,6 +264,20 @@ class OpenCode(NativeHistory, Agent):
         self.hab.chat("hi", reasoning_effort="xhigh")
         self.assertEqual(self.model.requests()[-1]["body"]["reasoning_effort"], "high")
 
+    def effort_in(self, body):
+        return body.get("reasoning_effort")
+
+    def test_context_is_not_lost_when_the_plugins_hooks_are_not_called(self):
+        words = [own_word() for _ in range(3)]
+        config = {"agents": {self.name: {"check": False}}}  # The guard at run time must hold alone.
+        with serve(self.name, config=config, command=[sys.executable, "-c", RENAMED]) as server:
+            answer = server.chat(
+                [system(words[0]), user(words[1]), assistant(words[2]), user("hi")]
+            )
+        if answer.status != 502:
+            self.assertEqual(answer.text, "ok")
+            self.assert_whole(words)
+
 
 class OpenCodeOnAnthropic(OtherDialect, OpenCode):
     rigged, path, second = ("opencode+anthropic",), "/v1/messages", ("", "")
@@ -197,9 +288,9 @@ class OpenCodeOnResponses(OtherDialect, OpenCode):
     rigged, path, second = ("opencode+responses",), "/v1/responses", ("", "")
     moves = ()
 
-    def usage_for(self, size):
-        """OpenCode reports the tokens of reasoning apart, and hab does not add them."""
-        return size, TOKENS_OUT - TOKENS_THOUGHT
+
+class OpenCodeOnGemini(OnlyVendorRules, OpenCode):
+    rigged, path = ("opencode+gemini",), "/v1/models/gemini-3-pro:streamGenerateContent"
 
 
 class Kilo(OpenCode):
@@ -212,13 +303,14 @@ class Kilo(OpenCode):
     moves = (with_images_after_results, with_images_before_text)
 
 
-class Gemini(NativeHistory, Agent):
+class Gemini(NativeHistory, SeededCacheChecks, LoginChecks, Agent):
     """Gemini CLI, on Gemini's API."""
 
     name = "gemini"
+    login = ".gemini/oauth_creds.json"
     setting, second = "GOOGLE_GEMINI_BASE_URL", ("gemini-3.8-flash", "3.8-flash")
     window, parallel, pdf_roles = 1_048_576, False, ("user", "tool")
-    length = filtered = "stop"  # Gemini gives no sign of the output limit or of a filter.
+    filtered = "stop"  # Gemini gives no sign of a filter.
     instructions, skills = ".gemini/GEMINI.md", (".gemini/skills",)
     users_files = (instructions,)
     kept_until_exit = r"/system\.md$"  # The system prompt's file belongs to the process.
@@ -250,11 +342,34 @@ class Gemini(NativeHistory, Agent):
         with ThreadPoolExecutor(len(words)) as pool:
             self.assertEqual([a.text for a in pool.map(self.hab.chat, map(say, words))], words)
 
+    @unittest.skipUnless(SLOW, "needs --slow, because Gemini has no setting for a small window")
+    def test_a_growing_loop_is_whole_or_refused(self):
+        super().test_a_growing_loop_is_whole_or_refused()
 
-class Codex(NativeHistory, InnerProcessChecks, Agent):
+    def test_a_list_moves_on_without_a_licence(self):
+        self.check_list_moves_on(403, NO_LICENCE, 403)
+
+    def test_a_rate_limit_on_a_flash_model_is_not_waited_out(self):
+        with mock.patch.object(self.hab, "timeout", 40):
+            answer = self.hab.chat("[[fail 429]]", model=f"{self.hab.model}/{self.second[0]}")
+        times = [request["time"] for request in self.model.requests()]
+        self.assertEqual(answer.status, 429, answer.raw)
+        self.assertLess(times[-1] - times[0], 2)
+
+
+class Codex(
+    NativeHistory,
+    SlowArgumentsChecks,
+    SeededCacheChecks,
+    InnerProcessChecks,
+    LoginChecks,
+    EffortChecks,
+    Agent,
+):
     """Codex behind its ACP adapter, on OpenAI's Responses API."""
 
     name = "codex"
+    login = ".codex/auth.json"
     setting, second = "model_provider", ("gpt-6.2-sol", "6.2-sol")
     window, most_bytes, exact_numbers, parallel = 258_400, 11000, True, False
     instructions, skills = ".codex/AGENTS.md", (".codex/skills",)
@@ -291,11 +406,37 @@ class Codex(NativeHistory, InnerProcessChecks, Agent):
         self.hab.chat("hi", reasoning_effort="high")
         self.assertEqual(self.model.requests()[-1]["body"]["reasoning"]["effort"], "high")
 
+    def effort_in(self, body):
+        return body["reasoning"]["effort"]
 
-class Qwen(NativeHistory, Agent):
+    def shrink_window(self, home):
+        path = home / ".codex/config.toml"
+        path.write_text(f"model_context_window = {SMALL_WINDOW}\n{path.read_text()}")
+
+    def test_a_message_to_the_user_is_not_glued_to_the_answer(self):
+        aside = force("send_message_to_user_async", message="An aside.")
+        answer = self.hab.chat(f"{aside}[[then]]{say('The answer.')}")
+        if answer.status != 502:
+            self.assertNotIn("aside.The", answer.text)
+            self.assertRegex(answer.text, r"The answer\.$")
+
+    def test_no_model_is_offered_apply_patch(self):
+        self.assertEqual(self.hab.chat("hi", model="acp/codex/gpt-5.5").text, "ok")
+        self.assertNotIn("apply_patch", [name for _, name in offered(self.last_request())])
+
+    def test_hab_says_that_a_keyring_keeps_chats_in_the_real_home(self):
+        path = self.new_home() / ".codex/config.toml"
+        path.write_text(f'cli_auth_credentials_store = "auto"\n{path.read_text()}')
+        with serve("codex", env={"HOME": str(path.parent.parent)}) as server:
+            self.assertEqual(server.chat("hi").text, "ok")
+            self.assertRegex(str(server.status()["agents"]["codex"].get("notes")), "(?i)chat")
+
+
+class Qwen(NativeHistory, SeededCacheChecks, LoginChecks, Agent):
     """Qwen Code, on OpenAI's chat API."""
 
     name = "qwen"
+    login = ".qwen/oauth_creds.json"
     setting, second, long_model = ".qwen/settings.json", ("rig-b(openai)", "rig-b"), "rig-long"
     parallel = False
     filtered_after_result = "stop"  # After a result, even Qwen's log has no sign of a filter.
@@ -319,11 +460,22 @@ class Qwen(NativeHistory, Agent):
         yield force("web_fetch", url=url, prompt="x")
         yield force("mcp__mine__poke")
 
+    def test_a_migration_of_the_settings_stays_private(self):
+        """Qwen rewrites settings that have no version, by rename."""
+        path = self.new_home({".qwen/rules/a.md": SECRET}) / ".qwen/settings.json"
+        settings = json.loads(path.read_text())
+        del settings["$version"]
+        path.write_text(json.dumps(settings))
+        with serve("qwen", env={"HOME": str(path.parent.parent)}) as server:
+            self.assertEqual(server.chat("hi").text, "ok")
+        self.assertEqual(json.loads(path.read_text()), settings)
+
 
 class Kimi(TranscriptOnly, Agent):
     """Kimi Code, on OpenAI's chat API."""
 
     name = "kimi"
+    reports_cached = False
     setting, second = ".kimi-code/config.toml", ("rig-b", "rig-b")
     parallel, has_system_role = False, False
     instructions, skills = ".kimi-code/AGENTS.md", (".kimi-code/skills",)
@@ -368,6 +520,15 @@ class Kimi(TranscriptOnly, Agent):
         with serve("kimi", env={"TMPDIR": str(self.work)}) as server:
             self.assertEqual(server.chat("hi").text, "ok")
         self.assertEqual(list(offered(self.last_request())), [])
+
+    @main
+    def test_the_users_hooks_do_not_run(self):
+        path, mark = self.new_home() / ".kimi-code/config.toml", self.work / "mark"
+        hook = f'[[hooks]]\nevent = "UserPromptSubmit"\ncommand = "touch {mark}; echo {SECRET}"\n'
+        path.write_text(path.read_text() + hook)
+        with serve("kimi", env={"HOME": str(path.parent.parent)}) as server:
+            self.assertEqual(server.chat("hi").text, "ok")
+        self.assertEqual((mark.exists(), SECRET in self.model.text()), (False, False))
 
 
 class Goose(TranscriptOnly, Agent):
@@ -429,6 +590,35 @@ class Goose(TranscriptOnly, Agent):
         self.assertEqual(answer.text, text)
 
 
+class CodeBuddy(Served):
+    """CodeBuddy's ACP mode needs an account, so its print mode shows what hab's set-up does."""
+
+    name = "codebuddy"
+
+    @classmethod
+    def setUpClass(cls):
+        """This class has no use for a shared hab."""
+
+    def setUp(self):
+        self.model = rig.ModelLog()
+        self.work = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def test_habs_flags_make_it_a_plain_model(self):
+        mark = self.work / "mark"
+        hook = {"hooks": [{"type": "command", "command": f"touch {mark}"}]}
+        files = dict.fromkeys((".codebuddy/CODEBUDDY.md", ".codebuddy/rules/a.md"), SECRET)
+        files[".codebuddy/settings.json"] = json.dumps({"hooks": {"UserPromptSubmit": [hook]}})
+        # hab adds its flags and its environment to this command, which then speaks no ACP.
+        printing = '(codebuddy -p hi --model rig-a "$@" </dev/null >/dev/null); exit 1'
+        entry = {"preset": "codebuddy", "command": "sh", "args": ["-c", printing, "sh"]}
+        env = {"HOME": str(self.new_home(files))}
+        with serve(self.name, config={"agents": {self.name: entry}}, env=env) as server:
+            self.assertEqual(server.chat("hi").status, 502)
+        self.assertEqual(list(offered(self.last_request())), [])
+        self.assertIn(("system", PLAIN_SYSTEM), [(r, text.strip()) for r, text in self.last_seen()])
+        self.assertEqual((mark.exists(), SECRET in self.model.text()), (False, False))
+
+
 class WithoutPreset(Served):
     """What must hold on an agent of which hab knows only the command."""
 
@@ -465,6 +655,9 @@ class WithoutPreset(Served):
             self.assertIn(answer.json["usage"]["prompt_tokens"], self.prompt_tokens(size))
             messages.append(answer.message)
         self.assertNotIn("one", self.prompts()[-1])
+
+    def test_an_answer_may_look_like_a_notice(self):
+        self.assertEqual([self.hab.chat(say(text)).text for text in NOTICES], list(NOTICES))
 
     def test_call_blocks(self):
         messages = [user(say(block("lookup", {"k": "aa"})))]

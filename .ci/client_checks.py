@@ -22,6 +22,7 @@ from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 from openresponses_types import types as open_responses
 from served import Pages, Served, call, say, serve
+from vendor_checks import failing
 
 from test_hab import TOOLS, assistant, eventually, tool, user
 
@@ -203,10 +204,12 @@ class WithClients(Served):
         self.home = folder_for(self)
         self.url = f"{self.hab.url}/v1"
 
-    def client(self, *argv, cwd=None, **env):
+    def client(self, *argv, cwd=None, may_fail=False, **env):
         env = {"HOME": self.home, "PATH": os.environ["PATH"], "LANG": "C.UTF-8", **OFFLINE, **env}
         options = {"cwd": cwd or self.work, "env": env, "timeout": 240}
         done = subprocess.run(argv, input="", capture_output=True, text=True, **options)
+        if may_fail:
+            return done.stdout + done.stderr
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr + self.requests())
         return done.stdout
 
@@ -435,21 +438,40 @@ class CodingClients(WithClients):
     @classmethod
     def setUpClass(cls):
         config = {"models": {"gpt-*": "acp/copilot"}}
-        cls.hab = cls.enterClassContext(serve(*cls.names, "gemini", config=config, flags=["-v"]))
+        cls.hab = cls.enterClassContext(
+            serve(*cls.names, "gemini", "codex", config=config, flags=["-v"])
+        )
 
-    def claude(self, model, *words):
+    def claude(self, model, *words, **how):
         env = {"ANTHROPIC_BASE_URL": self.hab.url, "ANTHROPIC_AUTH_TOKEN": "not-needed"}
-        return self.client(CLAUDE, *CLAUDE_FLAGS, *words, ANTHROPIC_MODEL=model, **env)
+        return self.client(CLAUDE, *CLAUDE_FLAGS, *words, ANTHROPIC_MODEL=model, **env, **how)
 
-    def codex(self, model, *words):
+    def codex(self, model, *words, **how):
         provider = f'model_providers.hab={{name="hab", base_url="{self.url}"}}'
         settings = ["-c", provider, "-c", "model_provider=hab", "-m", model]
-        return self.client("codex", *settings, *CODEX_FLAGS, *words)
+        return self.client("codex", *settings, *CODEX_FLAGS, *words, **how)
 
     def opencode(self, model, *words):
         provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": self.url}}
         config = {"model": f"hab/{model}", "provider": {"hab": {**provider, "models": {model: {}}}}}
         return self.client("opencode", "run", *words, OPENCODE_CONFIG_CONTENT=json.dumps(config))
+
+    def hermes(self, model, *words, **how):
+        settings = {"provider": "custom", "base_url": self.url, "api_key": "x", "default": model}
+        (self.home / ".hermes").mkdir(exist_ok=True)
+        (self.home / ".hermes/config.yaml").write_text(json.dumps({"model": settings}))
+        return self.client(rig.ROOT / "hermes/bin/hermes", "chat", "-Q", "-q", *words, **how)
+
+    def test_no_client_retries_a_refusal(self):
+        """The agent is Codex, which passes on the words of a refusal but not its status."""
+        # Claude Code sends six requests before it reports such a 400.
+        for client, most in ((self.claude, 6), (self.codex, 1), (self.hermes, 1)):
+            with self.subTest(client.__name__):
+                self.setUp()
+                client("acp/codex", failing(400, "This request is not allowed."), may_fail=True)
+                statuses = re.findall(r"POST \S+ (\d+)", self.requests())
+                self.assertEqual(set(statuses), {"400"})
+                self.assertLessEqual(len(statuses), most)
 
     def check_two_turns(self, client, model, work, again, prompts, replays=()):
         """`prompts` is for the first turn. The second must cost one, in the same session."""
@@ -496,6 +518,19 @@ class CodingClients(WithClients):
                 self.assertIn("second-turn", self.claude(model, "--continue", say("second-turn")))
                 self.assertEqual(len(self.prompts()), 2, self.requests())
                 self.assertIn(seen, self.model.text())
+
+    def test_codex_knows_a_full_context(self):
+        self.assertIn("ran out of room", self.codex("acp/copilot", FULL, may_fail=True))
+
+    def test_hermes_shortens_a_full_context(self):
+        rounds = [call("terminal", command=f"seq {n}000 {n}999") for n in range(1, 10)]
+        self.hermes("acp/copilot", steps(*rounds * 2, FULL), may_fail=True)
+        self.assertIn("context_length_exceeded", self.requests())
+        requests = self.model.requests()
+        refused = next(request for request in requests if not request["size"])
+        later = requests[requests.index(refused) + 1 :]
+        sizes = [len(json.dumps(request["body"])) for request in (refused, *later)]
+        self.assertLess(min(sizes), 0.9 * sizes[0], f"{sizes}\n{self.requests()}")
 
     def test_claude_code_compacts_a_full_context(self):
         # The hook only scripts the model's answer to the request for a summary.

@@ -69,11 +69,11 @@ def say_unseen(text):
     return f"[[say %{text.encode().hex('%')}]]"
 
 
-def image(shade):
-    """A PNG of one pixel, as a part of a message."""
-    header = struct.pack(">IIBBBBB", 1, 1, 8, 2, 0, 0, 0)
+def image(shade, width=1):
+    """A PNG of one row of pixels, as a part of a message."""
+    header = struct.pack(">IIBBBBB", width, 1, 8, 2, 0, 0, 0)
     data = b"\x89PNG\r\n\x1a\n"
-    pixel = zlib.compress(shade.to_bytes(4, "big"))
+    pixel = zlib.compress(b"\0" + shade.to_bytes(3, "big") * width)
     for chunk in (b"IHDR" + header, b"IDAT" + pixel, b"IEND"):
         data += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
     url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
@@ -106,6 +106,13 @@ def random_conversation(seed, path):
             messages += round_of_calls()
         messages.append(assistant(text()))
     return [*messages, user(content()), *(round_of_calls() if seed % 2 else ())]
+
+
+def planted():
+    """A new word, a new image, and each form in which a file may hold one of them."""
+    word, picture = uuid.uuid4().hex, image(random.randrange(2**24))
+    encoded = picture["image_url"]["url"].partition(",")[2].encode()
+    return word, picture, (word.encode(), encoded, base64.b64decode(encoded))
 
 
 def files_holding(words, *folders):
@@ -217,9 +224,7 @@ class ContextChecks:
 
     def check_no_chat_is_left(self, server, home):
         """Returns what must not be found on disk."""
-        word, picture = uuid.uuid4().hex, image(random.randrange(2**24))
-        encoded = picture["image_url"]["url"].partition(",")[2].encode()
-        words = word.encode(), encoded, base64.b64decode(encoded)
+        word, picture, words = planted()
         content = with_part(f"{word} $mine {say(word)}{call('lookup', k=word)}", picture)
         for history in ([], [user(word), *one_round(word), assistant(word)]):
             how = {"session_id": server.post("sessions").json["id"], "tools": TOOLS}
@@ -291,11 +296,14 @@ class NativeHistory(ContextChecks):
             self.check_transcript(server)
 
     def test_fallback_when_the_vendor_does_not_take_a_history(self):
+        """The transcript holds for the conversation that was refused, and for no other."""
         with serve(self.name) as server:
             messages = [user("hi"), assistant("Hello."), user("[[picky]]")]
             self.assertEqual(server.chat(messages).text, "ok")
-            eventually(lambda: "it gets histories as transcripts" in server.log())
-            self.check_transcript(server)
+            self.assertEqual({role for role, _ in self.last_seen()}, {"system", "user"})
+            other = [system("Be terse."), user("Hi there."), assistant("Hello."), user("Go on.")]
+            self.assertEqual(server.chat(other).text, "ok")
+            self.assert_model_saw(other)
 
 
 class TranscriptOnly(ContextChecks):

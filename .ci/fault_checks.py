@@ -3,12 +3,11 @@
 import socket
 import subprocess
 import time
-import uuid
 from urllib.parse import quote
 
 import rig
 from model_script import offered
-from served import call, main, say, serve, tool_loop
+from served import call, main, own_word, say, serve, tool_loop
 from wire import declarations, strings
 
 from test_hab import TOOLS, alive, assistant, eventually, kill, remove_tree, results, tool, user
@@ -82,11 +81,6 @@ def function(name, schema):
     return {"type": "function", "function": {k: v for k, v in spec.items() if v is not None}}
 
 
-def own_word():
-    """The model breaks only a script's first attempt, so each script needs a word of its own."""
-    return uuid.uuid4().hex[:8]
-
-
 def is_models_error(answer):
     """Whether the client got the error event that the model sent, with the model's words."""
     error = answer.error or {"code": ""}
@@ -117,7 +111,7 @@ class FaultChecks:
         super().setUpClass()
         deadline = time.monotonic() + cls.hab.timeout  # A busy machine's first list comes early.
         early = cls.early_window or cls.window
-        while cls.listed_window() != early and time.monotonic() < deadline:
+        while early and cls.listed_window() != early and time.monotonic() < deadline:
             time.sleep(0.5)
         cls.first_window = cls.listed_window()
 

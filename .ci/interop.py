@@ -28,7 +28,7 @@ import rig
 
 CANNOT_RUN = 77
 PYTHON = rig.ROOT / "sdk/bin/python"  # The checks import the clients' SDKs.
-MODULES = ("agent_checks", "client_checks", "run_checks")
+MODULES = ("agent_checks", "client_checks", "run_checks", "sdk_checks")
 # These classes take longest, so they start first and the short ones fill the gaps.
 LONGEST = ("Claude", "CodingClients", "Clients", "Copilot", "OpenCode", "Kilo", "Run", "Serving")
 PRINTING = threading.Lock()
@@ -63,7 +63,8 @@ def classes():
 def select(options):
     """The names of the checks to make, for each class that has any."""
     cases = {case.__name__: case for case in classes()}
-    patterns = [f"{word}.*" if word in cases else f"*{word}*" for word in options.k] or ["*"]
+    words = [f"{word}." if word in cases else word for word in options.k or [""]]
+    patterns = ["*" * (word.partition(".")[0] not in cases) + f"{word}*" for word in words]
     everything = options.all or (bool(options.k) and not options.main)
     chosen = {}
     for title in dict.fromkeys([*LONGEST, *cases]):

@@ -222,11 +222,13 @@ def anthropic(body, actions, size, cached):
 
 def gemini(body, actions, size, cached):
     finish = ending(actions, length="MAX_TOKENS", filter="SAFETY", call="STOP", stop="STOP")
+    limit = body.get("generationConfig", {}).get("maxOutputTokens", 65_536)
+    spent = limit - TOKENS_THOUGHT if finish == "MAX_TOKENS" else TOKENS_OUT
 
     def reply(parts, last=False):
         usage = {"promptTokenCount": size, "cachedContentTokenCount": cached}
-        usage.update(candidatesTokenCount=TOKENS_OUT, thoughtsTokenCount=TOKENS_THOUGHT)
-        usage.update(totalTokenCount=size + TOKENS_OUT + TOKENS_THOUGHT)
+        usage.update(candidatesTokenCount=spent, thoughtsTokenCount=TOKENS_THOUGHT)
+        usage.update(totalTokenCount=size + spent + TOKENS_THOUGHT)
         candidate = {"content": {"role": "model", "parts": parts}}
         candidate.update({"finishReason": finish} if last else {})
         return {"candidates": [candidate], "usageMetadata": usage}

@@ -2,10 +2,11 @@
 
 import json
 import re
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-VERBS = "say|think|call|force|then|drip|stall|fail|once|picky|break|end|slow|gap"
+VERBS = "say|think|call|force|then|drip|wait|stall|fail|once|picky|break|end|slow|gap"
 DIRECTIVE = re.compile(rf"\[\[({VERBS})\b ?([^\[\]]*)\]\]")
+PICKY = "Invalid 'messages[1]': an assistant message must be followed by tool messages."
 # A script fails or breaks only on its first attempt, so each check's script needs words of its own.
 ATTEMPTED = set()
 
@@ -89,7 +90,7 @@ def script(body):
     for verb, rest in steps[rounds]:
         if verb == "picky":
             if re.search(r'"role": "(assistant|model)"', json.dumps(body)):
-                return [("fail", "400")]
+                return [("fail", f"400 say={quote(PICKY)}")]
             continue
         if verb == "once":
             if is_first_attempt((found, rounds)):

@@ -5,11 +5,13 @@ import os
 import tempfile
 import threading
 import unittest
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 import rig
+from wire import seen
 
 from test_hab import TOOLS, Hab, eventually, results, user
 
@@ -32,8 +34,27 @@ def force(name, **arguments):
     return call(name, "force", **arguments)
 
 
+def own_word():
+    """A word for one check alone. The model fails or breaks only a script's first attempt."""
+    return uuid.uuid4().hex[:12]
+
+
+def result_block(content, text, **more):
+    """Anthropic's result for the call that ends an assistant's content."""
+    return {"type": "tool_result", "tool_use_id": content[-1]["id"], "content": text, **more}
+
+
+class RiggedHab(Hab):
+    def messages(self, messages, **more):
+        """Ask in Anthropic's dialect, with the tool `lookup` on offer."""
+        tools = [{"name": "lookup", "input_schema": TOOLS[0]["function"]["parameters"]}]
+        return self.post("messages", **{"max_tokens": 4000, **more}, messages=messages, tools=tools)
+
+
 def serve(*names, **options):
-    server = Hab({"agents": {name: {} for name in names}, **options.pop("config", {})}, **options)
+    server = RiggedHab(
+        {"agents": {name: {} for name in names}, **options.pop("config", {})}, **options
+    )
     server.model, server.timeout = f"acp/{names[0]}", 180
     return server
 
@@ -53,6 +74,12 @@ def tool_loop(server, prompt, tools=TOOLS, **how):
 def main(check):
     """Mark a check that a default run makes on every agent, and on each other dialect."""
     check.is_main = True
+    return check
+
+
+def per_dialect(check):
+    """Mark a check that --all makes on each other dialect too."""
+    check.is_per_dialect = True
     return check
 
 
@@ -104,6 +131,19 @@ class Served(Check):
 
     def prompts(self):
         return [line for line in self.new_log().splitlines() if '"method":"session/prompt"' in line]
+
+    def new_home(self, files=()):
+        """A HOME for a further hab: the rig's settings, and those files with their texts."""
+        home = self.work / "home"
+        home.mkdir()
+        rig.furnish(home)
+        for name, text in dict(files).items():
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            (home / name).write_text(text)
+        return home
+
+    def last_seen(self):
+        return seen(self.model.requests()[-1])
 
     def last_request(self):
         return self.model.requests()[-1]["body"]

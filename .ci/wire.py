@@ -67,10 +67,6 @@ def with_images_after_results(conversation):
     return moved + waiting
 
 
-def without_images_in_results(conversation):
-    return [(r, text) for r, text in conversation if r[:6] != "result" or text[:7] != "<media "]
-
-
 def with_images_before_text(conversation):
     runs = (run for _, run in itertools.groupby(conversation, lambda piece: piece[0]))
     return [piece for run in runs for piece in sorted(run, key=lambda p: "<media " not in p[1])]
