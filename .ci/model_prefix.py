@@ -27,9 +27,9 @@ def nested(value):
 
 
 def unmarked(value):
-    """The value without its cache marks, which are no part of a prefix."""
+    """The value without its cache marks and null fields, which are no part of a prefix."""
     if isinstance(value, dict):
-        return {key: unmarked(inner) for key, inner in value.items() if key not in CACHE_MARKS}
+        return {k: unmarked(v) for k, v in value.items() if k not in CACHE_MARKS and v is not None}
     return list(map(unmarked, value)) if isinstance(value, list) else value
 
 
@@ -41,7 +41,8 @@ def groups(body):
     for item in body.get("messages") or body.get("contents") or blocks_of(body.get("input")):
         parts = blocks_of(item.get("content") or item.get("parts"))
         unseen = ("role", "content", "parts", "id", "output_config")
-        rest = {k: v for k, v in item.items() if k not in unseen and not k.startswith("internal")}
+        kept = (key for key in item if key not in unseen and not key.startswith("internal"))
+        rest = {key: item[key] for key in kept if item[key] is not None}
         yield [[item.get("role"), part] for part in parts] + [rest] * bool(rest)
 
 

@@ -68,7 +68,6 @@ PIP = {
 }
 CLIENT_PYTHON = "3.11"  # the newest that every client supports
 MODEL_URL = "http://127.0.0.1:18900"
-STATE = ".local/state/hab"
 ISOLATE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
@@ -130,10 +129,6 @@ def furnish(home, agents=AGENTS):
     unpacked.mkdir(parents=True, exist_ok=True)
     (home / ".cache").mkdir()
     (home / ".cache/copilot").symlink_to(unpacked)
-    if inside():  # The homes of one rig share hab's verdicts, so that it checks each agent once.
-        (Path.home() / STATE).mkdir(0o700, parents=True, exist_ok=True)
-        (home / STATE).parent.mkdir(parents=True)
-        (home / STATE).symlink_to(Path.home() / STATE)
     for agent in agents.values():
         for path, content in agent["files"].items():
             (home / path).parent.mkdir(parents=True, exist_ok=True)

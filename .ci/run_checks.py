@@ -17,9 +17,9 @@ from pathlib import Path
 
 import client_checks as clients
 import rig
-from served import NINE, SIX, SLOW, Check, Pages, call, say, serve, tool_loop
+from served import NINE, SIX, SLOW, Check, Pages, RiggedHab, call, say, serve, tool_loop
 
-from test_hab import INSTALLED, TOOLS, Hab, eventually, remove_tree, results, user
+from test_hab import INSTALLED, TOOLS, eventually, remove_tree, results, user
 
 
 def processes():
@@ -192,7 +192,7 @@ class Serving(Check):
 
 class AllAgents(Check):
     def test_found_on_path_and_codebuddy_asks_for_its_login(self):
-        with Hab() as server:
+        with RiggedHab() as server:
             server.timeout = 120
             for name in (*NINE, "codebuddy"):
                 self.assertIn(f"acp/{name}", server.banner)

@@ -2,6 +2,7 @@
 
 import collections.abc
 import re
+import sys
 import types
 import typing
 
@@ -60,12 +61,20 @@ def samples(union):
 
 class SdkTypes(Served):
     name = "copilot"
+    outcomes = collections.defaultdict(list)
+
+    @classmethod
+    def tearDownClass(cls):
+        taken, refused = cls.outcomes["taken"], cls.outcomes["refused"]
+        names = ", ".join(sorted(set(refused)))
+        print(f"[{len(taken)} types taken, {len(refused)} refused: {names}]", file=sys.stderr)
 
     def check_each(self, union, path, body_with):
         """`body_with` puts a value into a request that ends in the words "Go on."."""
         for kind, value in samples(union):
             with self.subTest(kind):
                 answer = self.hab.post(path, **body_with(value))
+                self.outcomes["refused" if answer.error else "taken"].append(kind)
                 if REFUSED.fullmatch(kind) and answer.error:
                     self.assertIn(answer.status, (400, 404), answer.raw)
                 else:

@@ -45,6 +45,17 @@ def result_block(content, text, **more):
 
 
 class RiggedHab(Hab):
+    """The habs of one rig share their verdicts, so that each agent is checked once."""
+
+    def __init__(self, *arguments, shares_verdicts=True, **options):
+        super().__init__(*arguments, **options)
+        self.state = self.home / "state/hab"
+        self.state.mkdir(parents=True)
+        if shares_verdicts:
+            shared = Path.home() / ".local/state/hab/cache"
+            shared.mkdir(parents=True, exist_ok=True)
+            (self.state / "cache").symlink_to(shared)
+
     def messages(self, messages, **more):
         """Ask in Anthropic's dialect, with the tool `lookup` on offer."""
         tools = [{"name": "lookup", "input_schema": TOOLS[0]["function"]["parameters"]}]
