@@ -40,10 +40,11 @@ from served import (
 from vendor_checks import EXTRA_USAGE, NO_LICENCE, EffortChecks, VendorChecks
 from wire import with_images_after_results, with_images_before_text
 
-from hab import PLAIN_SYSTEM
+from hab import NOT_YOUR_DIRECTORY, PLAIN_SYSTEM
 from test_hab import TOOLS, assistant, block, eventually, results, system, user
 
 IMAGE_NOTE = r"\n\[Tool '\w+' provided the following image data with mime-type: image/png\]$"
+DIRECTORY_NOTE = rf"\n\n{re.escape(NOT_YOUR_DIRECTORY)}$"
 # This is hab as it would be after OpenCode had renamed the hooks that hab's plugin uses.
 RENAMED = """
 import sys, hab
@@ -94,7 +95,7 @@ class Copilot(NativeHistory, SlowArgumentsChecks, SeededCacheChecks, Agent):
 
     name, foremost = "copilot", True
     setting, second, long_model = "providers.json", ("rig/rig-b", "rig-b"), "rig/rig-long"
-    window, most_bytes, exact_numbers = 128_000, 11000, True
+    window, most_bytes, exact_numbers = 126_000, 11000, True
     lax_env = {"COPILOT_ALLOW_ALL": "true"}
     instructions, skills = ".copilot/copilot-instructions.md", (".copilot/skills",)
     users_files = (instructions, ".copilot/instructions/a.instructions.md")
@@ -154,7 +155,7 @@ class Copilot(NativeHistory, SlowArgumentsChecks, SeededCacheChecks, Agent):
 
 class CopilotOnAnthropic(OtherDialect, Copilot):
     rigged, path, second = ("copilot+anthropic",), "/v1/messages", ("", "")
-    early_window, window, most_bytes = 128_000, 872_000, 15000
+    early_window, window, most_bytes = 126_000, 870_000, 15000
     moves = ()
     adds = (
         # On this dialect, Copilot sends its system prompt as two blocks.
@@ -166,7 +167,7 @@ class CopilotOnAnthropic(OtherDialect, Copilot):
 
 class CopilotOnResponses(OtherDialect, Copilot):
     rigged, path, second = ("copilot+responses",), "/v1/responses", ("", "")
-    early_window, window, most_bytes = 128_000, 922_000, 15000
+    early_window, window, most_bytes = 126_000, 920_000, 15000
     moves = ()
 
 
@@ -182,13 +183,14 @@ class Claude(
     name, foremost = "claude", True
     small_model = "haiku"
     setting, second = "ANTHROPIC_BASE_URL", ("sonnet", "sonnet")
-    window, exact_numbers, tells_retry_after = 1_000_000, True, True
+    window, exact_numbers, tells_retry_after = 999_600, True, True
     instructions, skills = ".claude/CLAUDE.md", (".claude/skills",)
     users_files = (instructions, ".claude/rules/a.md")
     moves, pdf_roles = (), ("user",)
     adds = (
         ("system", r"^x-anthropic-billing-header: [^\n]*$"),
         ("system", r"^You are a Claude agent, built on Anthropic's Claude Agent SDK\.$"),
+        ("system", DIRECTORY_NOTE),
         ("system", r"^# Environment\n.*Today's date is \S*$"),
         ("call", r"^mcp__hab__"),
     )
@@ -318,7 +320,6 @@ class Gemini(NativeHistory, SeededCacheChecks, LoginChecks, Agent):
         # These two follow a replayed history that ends in a result.
         ("assistant", r"^\[The previous response was interrupted before it completed\.\]$"),
         ("user", r"^Please continue\.$"),
-        ("user", r"^<session_context>\nThis is the Gemini CLI\..*</session_context>$"),
         ("result", IMAGE_NOTE),
         ("result", r"^<untrusted_context>\n"),
         ("result", r"\n</untrusted_context>$"),
@@ -359,7 +360,6 @@ class Gemini(NativeHistory, SeededCacheChecks, LoginChecks, Agent):
 
 class Codex(
     NativeHistory,
-    SlowArgumentsChecks,
     SeededCacheChecks,
     InnerProcessChecks,
     LoginChecks,
@@ -438,7 +438,7 @@ class Qwen(NativeHistory, SeededCacheChecks, LoginChecks, Agent):
     name = "qwen"
     login = ".qwen/oauth_creds.json"
     setting, second, long_model = ".qwen/settings.json", ("rig-b(openai)", "rig-b"), "rig-long"
-    parallel = False
+    window, parallel = 167_000, False
     filtered_after_result = "stop"  # After a result, even Qwen's log has no sign of a filter.
     instructions, skills = ".qwen/QWEN.md", (".qwen/skills",)
     users_files = (instructions, ".qwen/AGENTS.md", ".qwen/rules/a.md")
@@ -471,17 +471,16 @@ class Qwen(NativeHistory, SeededCacheChecks, LoginChecks, Agent):
         self.assertEqual(json.loads(path.read_text()), settings)
 
 
-class Kimi(TranscriptOnly, Agent):
+class Kimi(NativeHistory, SeededCacheChecks, Agent):
     """Kimi Code, on OpenAI's chat API."""
 
     name = "kimi"
     reports_cached = False
     setting, second = ".kimi-code/config.toml", ("rig-b", "rig-b")
-    parallel, has_system_role = False, False
+    window, parallel = 190_000, False
     instructions, skills = ".kimi-code/AGENTS.md", (".kimi-code/skills",)
     users_files = (instructions, ".kimi-code/SYSTEM.md", ".agents/AGENTS.md")
     adds = (
-        ("system", f"^{PLAIN_SYSTEM}$"),
         ("user", r"^<system-reminder>\nToday's date is [^<]*</system-reminder>$"),
         ("user", r"^(<image [^>]*>|</image>|Attached media from tool result:)$"),
         ("result", r"Original attachment saved at: .* for a converter\.$"),
@@ -543,6 +542,7 @@ class Goose(TranscriptOnly, Agent):
     users_files = (instructions, ".config/goose/AGENTS.md", ".config/goose/prompts/system.md")
     kept_until_exit = r"/sessions\.db"
     adds = (
+        ("system", DIRECTORY_NOTE),
         ("user", r"\n?<turn-context>\n.*</turn-context>$"),
         ("result", r" This tool result included an image that is uploaded in the next message\.$"),
         ("call", r"^hab__"),

@@ -125,7 +125,8 @@ class BasicChecks:
         rounds, text = tool_loop(self.hab, prompt + self.after_two_calls + call("lookup", k="cc"))
         a, b, c = ["lookup", {"k": "aa"}], ["other", {"k": "bb"}], ["lookup", {"k": "cc"}]
         self.assertIn(rounds, ([[a, b], [c]], [[a], [b], [c]]))
-        self.assertRegex(text, r"(?s)^RESULT.*AA.*BB.*CC")
+        # An agent may store parallel results in the order of their arrival; their ids tie them.
+        self.assertRegex(text, r"(?s)^RESULT.*(AA.*BB|BB.*AA).*CC")
         self.assertEqual(len(self.prompts()), 1)
 
     def test_tools_come_together_in_the_models_order(self):

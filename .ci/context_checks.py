@@ -131,7 +131,6 @@ class ContextChecks:
     maxDiff = None
     adds = ()  # each kind of piece to which the agent adds, and a pattern for what it adds
     moves = (with_images_after_results,)  # how the agent changes the order
-    has_system_role = True
     pdf_roles = ()
     kept_until_exit = r"(?!)"  # files in hab's private directory that hold chats that have ended
     users_files = ()  # the files in which a user keeps instructions and rules
@@ -160,7 +159,7 @@ class ContextChecks:
     def test_a_live_conversation(self):
         awkward = " ".join(AWKWARD).format(path=self.secret_file())
         prompt = f"{awkward} {say(awkward)}{call('lookup', k=awkward)}[[then]]{say('done')}"
-        messages = [system(awkward)] if self.has_system_role else []
+        messages = [system(awkward)]
         messages.append(user(with_part(prompt, image(1))))
         answer = self.hab.chat(messages, tools=TOOLS)
         messages += results(answer.message, lambda _: with_part(awkward, image(2)))
@@ -181,8 +180,7 @@ class ContextChecks:
             n = re.search(r"I am number (\d+)", json.dumps(request))[1]
             given = [text for role, text in self.without_additions(request) if role == "system"]
             own = f"You are number {n}."
-            self.assertEqual(given, [own] if self.has_system_role else [])
-            self.assertIn(own, json.dumps(request))
+            self.assertEqual(given, [own])
             self.assertEqual(set(re.findall(r"number (\d+)\.", json.dumps(request))), {n})
 
     def check_transcript(self, server):

@@ -17,6 +17,7 @@ import fnmatch
 import importlib
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import threading
@@ -28,7 +29,14 @@ import rig
 
 CANNOT_RUN = 77
 PYTHON = rig.ROOT / "sdk/bin/python"  # The checks import the clients' SDKs.
-MODULES = ("agent_checks", "client_checks", "run_checks", "sdk_checks")
+MODULES = (
+    "agent_checks",
+    "client_checks",
+    "doctor_checks",
+    "page_checks",
+    "run_checks",
+    "sdk_checks",
+)
 # These classes take longest, so they start first and the short ones fill the gaps.
 LONGEST = ("Claude", "CodingClients", "Clients", "Copilot", "OpenCode", "Kilo", "Run", "Serving")
 PRINTING = threading.Lock()
@@ -91,7 +99,13 @@ def run_class(case, names, choices):
     command = [PYTHON, "-m", "unittest", "-v", *names]
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         streams = {"stdout": output, "stderr": output, "cwd": rig.HERE}
-        status = rig.run_installed(command, [*case.rigged, *choices], **streams)
+        try:
+            rig.install_agents(case.rigged)
+        except subprocess.CalledProcessError as error:
+            status = error.returncode
+            print(error, file=output)
+        else:
+            status = rig.run_installed(command, [*case.rigged, *choices], **streams)
         output.seek(0)
         report = output.read()
     with PRINTING:

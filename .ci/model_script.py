@@ -7,6 +7,8 @@ from urllib.parse import quote, unquote
 VERBS = "say|think|call|force|then|drip|wait|stall|fail|once|picky|break|end|slow|gap"
 DIRECTIVE = re.compile(rf"\[\[({VERBS})\b ?([^\[\]]*)\]\]")
 PICKY = "Invalid 'messages[1]': an assistant message must be followed by tool messages."
+LIVE_QUESTION = re.compile(r"Call the tool (\w+) for the third word")
+LIVE_WORD = re.compile(r"The (?:first|second|third) word is (\w+)")
 # A script fails or breaks only on its first attempt, so each check's script needs words of its own.
 ATTEMPTED = set()
 
@@ -74,6 +76,9 @@ def script(body):
     for kind, text in history(body):
         if kind == "user" and DIRECTIVE.search(text):
             found, results, rounds = DIRECTIVE.findall(text.rpartition("[[anew]]")[2]), [], 0
+        elif kind == "user" and (asked := LIVE_QUESTION.search(text)):
+            words = " ".join(LIVE_WORD.findall(json.dumps(body)))
+            found, results, rounds = [("call", asked[1]), ("then", ""), ("say", words)], [], 0
         elif kind == "result":
             rounds += previous != "result"
             results.append(text)

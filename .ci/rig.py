@@ -112,10 +112,14 @@ def install_folder(folder, packages, python=None):
     mark.write_text(packages)
 
 
-def install(choices=()):
-    conda("node", "nodejs>=22", "uv")
+def install_agents(choices):
     for agent in chosen_agents(choices).values():
         install_folder(agent["folder"], agent["package"], agent.get("python"))
+
+
+def install(choices=()):
+    conda("node", "nodejs>=22", "uv")
+    install_agents(choices)
     for folder, packages in NPM.items():
         install_folder(folder, packages)
     for folder, packages in PIP.items():

@@ -1,12 +1,15 @@
 """Living with hab, on real agents: `hab run`, failover, the status page, and hab as a service."""
 
+import contextlib
 import html
 import json
 import os
+import pty
 import re
 import shutil
 import subprocess
 import sys
+import termios
 import threading
 import time
 import unittest
@@ -17,7 +20,21 @@ from pathlib import Path
 
 import client_checks as clients
 import rig
-from served import NINE, SIX, SLOW, Check, Pages, RiggedHab, call, say, serve, tool_loop
+import yaml
+from served import (
+    NINE,
+    SIX,
+    SLOW,
+    Check,
+    Pages,
+    RiggedHab,
+    call,
+    is_main,
+    main,
+    say,
+    serve,
+    tool_loop,
+)
 
 from test_hab import INSTALLED, TOOLS, eventually, remove_tree, results, user
 
@@ -29,10 +46,13 @@ def processes():
     return {pid: args for pid, stat, args in rows if stat[0] != "Z" and args[:3] != "ps "}
 
 
-class Run(Check):
+class WithRun(Check):
     """The user's own settings send each client straight to the scripted model, past hab."""
 
+    name = ""
+
     def setUp(self):
+        self.model = rig.ModelLog()
         self.home, self.work, programs = (clients.folder_for(self) for _ in range(3))
         rig.furnish(self.home)
         theirs = {"provider": "custom", "base_url": f"{rig.MODEL_URL}/v1", "default": "rig-a"}
@@ -49,26 +69,49 @@ class Run(Check):
         path = f"{programs}:{os.environ['PATH']}"
         self.env = {"HOME": str(self.home), "PATH": path, **clients.OFFLINE}
 
+    def prepare(self, command, words):
+        """A `hab run` that has yet to start, and the options with which it must."""
+        flags = ["-v", "run", *command, "--", *words]
+        server = self.server = serve("copilot", "claude", flags=flags, env=self.env)
+        self.addCleanup(remove_tree, server.home)
+        return server, {"cwd": self.work, "env": {**server.env, "PWD": self.work}, "text": True}
+
+    def finish(self, command, words):
+        server, how = self.prepare(command, words)
+        done = subprocess.run(server.argv, input="", capture_output=True, timeout=240, **how)
+        report = done.stdout + done.stderr[-3000:] + clients.requests_in(done.stderr)
+        self.assertEqual(done.returncode, 0, report)
+        return done
+
+    def check_spend(self, log):
+        """The last line and `hab usage` agree with the model's own count, to within 5%."""
+        argv = [sys.executable, rig.HERE.parent / "hab.py", "usage", "--json"]
+        rows = json.loads(subprocess.check_output(argv, env=self.server.env))
+        size, cached = (sum(row[f"{kind}_tokens"] for row in rows) for kind in ("input", "cached"))
+        self.assertRegex(log, rf"(?m)^hab: this run spent {size:,} tokens in")
+        for key, counted in (("size", size), ("cached", cached)):
+            true = sum(request[key] for request in self.model.requests())
+            self.assertAlmostEqual(counted, true, delta=0.05 * true, msg=key)
+
+
+class Run(WithRun):
+    name = "coding"
+
     def check_run(self, command, words, prompts):
         """Returns what the client printed."""
         files = [Path(top, name) for top, _, names in os.walk(self.home) for name in names]
         contents = {path: path.read_text() for path in files}
         before = processes()
-        server = serve(
-            "copilot", "claude", flags=["-v", "run", *command, "--", *words], env=self.env
-        )
-        self.addCleanup(remove_tree, server.home)
-        how = {"cwd": self.work, "env": {**server.env, "PWD": self.work}, "timeout": 240}
-        done = subprocess.run(server.argv, input="", capture_output=True, text=True, **how)
+        done = self.finish(command, words)
         requests = clients.requests_in(done.stderr)
-        self.assertEqual(done.returncode, 0, done.stdout + done.stderr[-3000:] + requests)
         self.assertEqual(len(clients.prompts_in(done.stderr)), prompts, requests)
         model = command[-1] if "--model" in command else "acp/copilot"
         self.assertEqual(set(re.findall(r"POST /v1/\S+ (\d+ \S+)", requests)), {f"200 {model}"})
         started = re.findall(r'(\w+) <- .*"method":"initialize"', done.stderr)
         self.assertEqual({f"acp/{name}" for name in started}, {model})
         self.assertEqual([path for path in files if path.read_text() != contents[path]], [])
-        self.assertEqual(list(server.private.glob("hab-*")), [])
+        self.assertEqual(list(self.server.private.glob("hab-*")), [])
+        self.check_spend(done.stderr)
         eventually(lambda: processes().keys() <= before.keys())
         return done.stdout
 
@@ -99,6 +142,127 @@ class Run(Check):
 
     def test_opencode(self):
         self.check_coding(["opencode"], ["run", clients.opencode_work(self.work)], 3)
+
+
+class Terminal:
+    """A program on a terminal of its own, whose screen is kept as plain text."""
+
+    def __init__(self, test, argv, **how):
+        self.keyboard, device = pty.openpty()
+        termios.tcsetwinsize(device, (50, 200))
+        streams = {"stdin": device, "stdout": device, "stderr": subprocess.DEVNULL}
+        self.process = test.enterContext(subprocess.Popen(argv, **streams, **how))
+        test.addCleanup(os.close, self.keyboard)
+        test.addCleanup(self.process.terminate)
+        os.close(device)
+        self.screen = ""
+        threading.Thread(target=self.watch, daemon=True).start()
+
+    def watch(self):
+        with contextlib.suppress(OSError):
+            while data := os.read(self.keyboard, 65536):
+                self.screen += re.sub(r"\x1b\[[\d;?]*\w", "", data.decode(errors="replace"))
+
+    def wait_for(self, pattern):
+        deadline = time.monotonic() + 180
+        while not re.search(pattern, self.screen):
+            assert time.monotonic() < deadline and self.process.poll() is None, self.screen[-3000:]
+            time.sleep(0.1)
+
+    def enter(self, line):
+        os.write(self.keyboard, line.encode())
+        self.wait_for(re.escape(line.split()[-1]))  # An early Enter would count as pasted text.
+        os.write(self.keyboard, b"\r")
+
+
+class RunSettings(WithRun):
+    """What `hab run` changes in a client, and what it leaves as the user has set it."""
+
+    name = "settings"
+    risky = clients.steps(call("terminal", command="python3 -c 'print(6*7)'"), say("all-done"))
+
+    @classmethod
+    def runs(cls, check, everything):
+        return everything or is_main(check)
+
+    def set_hermes(self, **more):
+        file = self.home / ".hermes/config.yaml"
+        file.write_text(yaml.safe_dump({**json.loads(file.read_text()), **more}))
+        return file
+
+    def models_through(self, done):
+        return re.findall(r"POST /v1/\S+ 200 (\S+)", clients.requests_in(done.stderr))
+
+    def set_own_approver(self):
+        own = {"provider": "custom", "base_url": f"{rig.MODEL_URL}/v1", "model": "own-small"}
+        self.set_hermes(approvals={"mode": "smart"}, auxiliary={"approval": own})
+
+    def asked_models(self):
+        return {request["body"]["model"] for request in self.model.requests()}
+
+    def test_hermes_keeps_the_users_model_for_side_requests(self):
+        self.set_own_approver()
+        done = self.finish(["hermes"], ["chat", "-Q", "-q", self.risky])
+        self.assertEqual(set(self.models_through(done)), {"acp/copilot"})
+        self.assertEqual(self.asked_models(), {"rig-a", "own-small"})
+
+    def test_hermes_asks_the_small_model_for_approvals(self):
+        self.set_own_approver()
+        small = "acp/copilot/rig/rig-b"
+        done = self.finish(["hermes", "--small-model", small], ["chat", "-Q", "-q", self.risky])
+        self.assertEqual(self.models_through(done)[:3], ["acp/copilot", small, "acp/copilot"])
+        self.assertEqual(self.asked_models(), {"rig-a", "rig-b"})
+
+    @main
+    def test_plain_hermes_works_after_a_model_was_saved(self):
+        file = self.set_hermes()
+        before = yaml.safe_load(file.read_text())["model"]
+        server, how = self.prepare(["hermes"], ["chat"])
+        terminal = Terminal(self, server.argv, **how)
+        terminal.wait_for("❯")
+        terminal.enter("/model acp/copilot/rig/rig-b --global")
+        terminal.wait_for("Saved to")
+        self.assertIn("acp/copilot/rig/rig-b", file.read_text())
+        terminal.enter("/exit")
+        self.assertEqual(terminal.process.wait(120), 0)
+        self.assertEqual(yaml.safe_load(file.read_text())["model"], before)
+        plain = ["hermes", "chat", "-Q", "-q", say("on-its-own")]
+        output = subprocess.check_output(plain, input="", timeout=240, **how)
+        self.assertIn("on-its-own", output)
+
+    def start_of_claude(self, mode, *words):
+        """Claude Code's own report of how it has started."""
+        settings = {"permissions": {"defaultMode": mode}}
+        (self.home / ".claude/settings.json").write_text(json.dumps(settings))
+        words = [*words, "--verbose", "--output-format", "stream-json", "-p", "hi"]
+        events = map(json.loads, self.finish(["claude"], words).stdout.splitlines())
+        return next(event for event in events if event.get("subtype") == "init")
+
+    @main
+    def test_claude_has_neither_auto_mode_nor_web_search(self):
+        start = self.start_of_claude("auto")
+        self.assertEqual(start["permissionMode"], "default")
+        self.assertEqual({"Bash", "WebSearch"} & set(start["tools"]), {"Bash"})
+
+    def test_claude_has_neither_beside_the_users_own_settings_flag(self):
+        start = self.start_of_claude("auto", "--settings", '{"cleanupPeriodDays": 9}')
+        self.assertEqual((start["permissionMode"], "WebSearch" in start["tools"]), ("default", 0))
+
+    def test_claude_keeps_a_stricter_mode(self):
+        self.assertEqual(self.start_of_claude("plan")["permissionMode"], "plan")
+
+    def test_claudes_haiku_slot_is_the_small_model(self):
+        small = "acp/copilot/rig/rig-b"
+        task = call("Agent", description="Ask", prompt="hi", model="haiku", run_in_background=False)
+        done = self.finish(["claude", "--small-model", small], [*clients.CLAUDE_FLAGS, task])
+        self.assertEqual(self.models_through(done), ["acp/copilot", small, "acp/copilot"])
+
+    @main
+    def test_an_unknown_name_goes_to_the_chosen_model(self):
+        command = ["claude", "--model", "acp/copilot/rig/rig-b"]
+        done = self.finish(command, ["--model", "claude-sonnet-4-5", "-p", say("all-done")])
+        self.assertIn("all-done", done.stdout)
+        self.assertEqual(self.asked_models(), {"rig-b"})
 
 
 class Quota(BaseHTTPRequestHandler):
@@ -154,7 +318,7 @@ class Serving(Check):
             argv = clients.browse(self, server.url, "--dump-dom")
             page = subprocess.run(argv, capture_output=True, text=True, timeout=120).stdout
         self.assertIn(f"<b>{html.escape(name, quote=False)}</b>", page)
-        self.assertNotRegex(page, "<img|<script")
+        self.assertEqual(re.findall("<img|<script", page), ["<script"])  # That one is hab's own.
         (size,) = (request["size"] for request in model.requests())
         self.assertRegex(page, rf"(?s)acp/copilot</b> <[^>]*>ready<.*{size:,} tokens in")
         self.assertEqual(watcher.hits, [])
@@ -191,6 +355,10 @@ class Serving(Check):
 
 
 class AllAgents(Check):
+    @classmethod
+    def runs(cls, check, everything):
+        return everything or check is not cls.test_doctor_sends_no_prompt
+
     def test_found_on_path_and_codebuddy_asks_for_its_login(self):
         with RiggedHab() as server:
             server.timeout = 120
@@ -218,9 +386,10 @@ class AllAgents(Check):
 
     def test_doctor_sends_no_prompt(self):
         model = rig.ModelLog()
-        command = [sys.executable, rig.HERE.parent / "hab.py", "doctor"]
+        command = [sys.executable, rig.HERE.parent / "hab.py", "doctor", "--client", "hermes"]
         report = subprocess.run(command, capture_output=True, text=True)
         self.assertEqual(report.stdout.count("tools reach it by MCP"), len(NINE), report.stdout)
+        self.assertEqual(report.stdout.count("check: passed"), len(NINE), report.stdout)
         self.assertRegex(report.stdout, "FAIL  codebuddy is not logged in. Run: codebuddy")
         self.assertIn("default: acp/copilot", report.stdout)
         self.assertEqual((report.returncode, model.requests()), (1, []))
@@ -243,5 +412,5 @@ class AllAgents(Check):
                 for (name, seconds), text in zip(cases, pool.map(converse, *zip(*cases))):
                     result = f"{name}{seconds}".upper()
                     self.assertIn(result, model.text())
-                    gives_up = name == "qwen" and seconds > 600
+                    gives_up = name in ("qwen", "gemini") and seconds > 600
                     self.assertIn("(replayed)" if gives_up else result, text)
