@@ -33,7 +33,8 @@ class Browser:
         for domain in ("Runtime", "Log"):
             self.send(f"{domain}.enable")
         self.send("Emulation.setFocusEmulationEnabled", enabled=True)
-        self.send("Browser.grantPermissions", permissions=["clipboardReadWrite"])
+        clipboard = ["clipboardReadWrite", "clipboardSanitizedWrite"]
+        self.send("Browser.grantPermissions", permissions=clipboard)
 
     def send(self, method, **params):
         number = next(self.ids)

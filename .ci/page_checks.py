@@ -33,6 +33,7 @@ class Page(Check):
         self.assertEqual(browser.text("#recent").count("200 acp/copilot"), 2)
         self.assertEqual(browser.evaluate("getSelection().toString()").strip(), box)
         browser.evaluate("getSelection().empty(); document.querySelector('button').click()")
+        browser.wait_for("button", "Copied")
         self.assertEqual(browser.evaluate("navigator.clipboard.readText()"), box)
         self.assertIn(f"base_url: {server.url}/v1", box)
         return browser

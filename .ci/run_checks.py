@@ -69,15 +69,15 @@ class WithRun(Check):
         path = f"{programs}:{os.environ['PATH']}"
         self.env = {"HOME": str(self.home), "PATH": path, **clients.OFFLINE}
 
-    def prepare(self, command, words):
+    def prepare(self, command, words, **options):
         """A `hab run` that has yet to start, and the options with which it must."""
         flags = ["-v", "run", *command, "--", *words]
-        server = self.server = serve("copilot", "claude", flags=flags, env=self.env)
+        server = self.server = serve("copilot", "claude", flags=flags, env=self.env, **options)
         self.addCleanup(remove_tree, server.home)
         return server, {"cwd": self.work, "env": {**server.env, "PWD": self.work}, "text": True}
 
-    def finish(self, command, words):
-        server, how = self.prepare(command, words)
+    def finish(self, command, words, **options):
+        server, how = self.prepare(command, words, **options)
         done = subprocess.run(server.argv, input="", capture_output=True, timeout=240, **how)
         report = done.stdout + done.stderr[-3000:] + clients.requests_in(done.stderr)
         self.assertEqual(done.returncode, 0, report)
@@ -260,7 +260,9 @@ class RunSettings(WithRun):
     @main
     def test_an_unknown_name_goes_to_the_chosen_model(self):
         command = ["claude", "--model", "acp/copilot/rig/rig-b"]
-        done = self.finish(command, ["--model", "claude-sonnet-4-5", "-p", say("all-done")])
+        words = ["--model", "claude-sonnet-4-5", "-p", say("all-done")]
+        done = self.finish(command, words, config={"agents": {"copilot": {}}})
+        self.assertIn("hab: checking copilot once", done.stderr)
         self.assertIn("all-done", done.stdout)
         self.assertEqual(self.asked_models(), {"rig-b"})
 

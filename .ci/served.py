@@ -63,9 +63,9 @@ class RiggedHab(Hab):
 
 
 def serve(*names, **options):
-    server = RiggedHab(
-        {"agents": {name: {} for name in names}, **options.pop("config", {})}, **options
-    )
+    """doctor_checks.py proves the pinned releases, so hab checks only other releases here."""
+    agents = {name: {"check": "@" in rig.AGENTS[name]["folder"]} for name in names}
+    server = RiggedHab({"agents": agents, **options.pop("config", {})}, **options)
     server.model, server.timeout = f"acp/{names[0]}", 180
     return server
 
