@@ -1,25 +1,37 @@
-"""Measures hab, inside the rig (see rig.py). Figures are medians.
+"""Measures hab's time and memory, inside the rig (see rig.py). Figures are medians.
 
-    python .ci/bench.py [PART...]
+    python .ci/bench.py [--beside FILE] [--rounds N] [--quick] [PART...]
 
-    real        beside acp2api, on the six real agents (about ten minutes)
+These parts run by default:
+    check       the time of hab's check of each agent
     fake        beside acp2api, on the fake agent; hab runs on the rig's Python and on this one
+    real        beside acp2api, on six real agents: first tokens, bytes and a tool loop
+    usage       the usage log, `hab usage` and the page, with logs of up to a million lines
+
+These parts run only if they are named:
+    batch       beside acp2api, 200 short requests, eight at a time, on Copilot and Claude
     endpoints   hab alone: each endpoint, a tool round, 64 streams, growth with the history
-    features    hab alone: seeding, failover, custom tools, documents, schemas, the page, `run`
+    features    hab alone: seeding, failover, custom tools, documents, schemas, `run`
     soak        20,000 requests, with agents killed and clients dropped; fails on a leak
     memory      all agents at rest, and each real agent over 200 conversations
-    model       a real small model, through hab and directly (see bench_model.py); only if named
+    model       a real small model, through hab and directly (see bench_model.py)
 
-$AGENTS narrows `real`, `memory` and `model` to some agents, such as "copilot qwen".
+--beside adds another hab.py to `fake`, `real` and `batch`. --rounds repeats `real` and `batch`.
+--quick makes the counts small, to show only that each part runs.
+$AGENTS names the real agents to use, such as "copilot qwen". bench_cost.py measures tokens.
 hab runs the fake agent with `settle_ms: 0`, because acp2api does not wait for trailing text.
 """
 
+import argparse
 import base64
 import collections
 import contextlib
+import datetime
+import functools
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -34,15 +46,35 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import bench_model
 import rig
+from served import NINE, SIX
 
-from test_hab import FAKE_ARGS, Client, Hab, assistant, eventually, results, script, tool, user
+from test_hab import (
+    FAKE_ARGS,
+    Client,
+    Hab,
+    assistant,
+    eventually,
+    results,
+    script,
+    system,
+    tool,
+    user,
+)
 
 HAB = rig.HERE.parent / "hab.py"
 FAKE = {"command": sys.executable, "args": FAKE_ARGS}
 AS_MODEL = {"permissions": "deny", "settle_ms": 0}
-REAL = os.environ.get("AGENTS", "copilot opencode claude gemini codex qwen").split()
+NAMED = os.environ.get("AGENTS", "").split()
+REAL = NAMED or SIX
+OPTIONS = argparse.Namespace()  # The command line fills this.
 OWN_PYTHON = os.environ.get("OWN_PYTHON", sys.executable)  # the one that this was started with
 BOOT_SECS, PAUSE_SECS = 8, 1  # before the first request, and between conversations
+SPARE_MEGABYTES = 2000  # A batch sends nothing while the machine has less memory than this.
+CHECKED = re.compile(r"The check of \w+: (\w+) in ([\d.]+) s")  # a line of hab's log
+
+
+def count_of(usual):
+    return max(1, usual // 25) if OPTIONS.quick else usual
 
 
 def cpu(pid):
@@ -73,19 +105,26 @@ def timed(action):
 
 
 class Bridge(Client):
-    """hab or acp2api, with one agent, started in the same way."""
+    """hab, acp2api or another hab.py ("other"), with one agent, started in the same way.
+
+    Unless they are given a `state` folder, all bridges share the one in the rig's HOME.
+    """
 
     timeout = 120
 
-    def __init__(self, kind, name, program=(sys.executable, HAB)):
+    def __init__(self, kind, name, program=(sys.executable, HAB), state=None):
         self.kind = kind
         self.model = name
         self.program = program
+        self.env = {**os.environ, "XDG_STATE_HOME": str(state or Path.home() / "state")}
+        if kind == "other":
+            self.program = [OPTIONS.beside if word == HAB else word for word in program]
+            self.env["PYTHONPATH"] = os.path.dirname(OPTIONS.beside)  # for `-m hab`
 
     def command(self, work):
-        command, *args = rig.AGENTS[self.model]["argv"] if self.model in REAL else [None]
+        command, *args = rig.AGENTS[self.model]["argv"] if self.model in rig.AGENTS else [None]
         agent = {"command": command, "args": args} if command else FAKE
-        if self.kind == "hab":
+        if self.kind != "acp2api":
             agent = agent if command else {**agent, **AS_MODEL}
             config = {"port": self.port, "agents": {self.model: agent}}
             program = self.program
@@ -100,9 +139,11 @@ class Bridge(Client):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.work = tempfile.TemporaryDirectory()
-        argv, quiet = self.command(self.work.name), subprocess.DEVNULL
+        argv, self.log = self.command(self.work.name), Path(self.work.name, "log")
         began = time.perf_counter()
-        self.process = subprocess.Popen(argv, stdout=quiet, stderr=quiet, cwd=self.work.name)
+        with self.log.open("wb") as log:
+            how = {"stdout": log, "stderr": log, "cwd": self.work.name, "env": self.env}
+            self.process = subprocess.Popen(argv, **how)
         self.pid = self.process.pid
         eventually(self.healthy)
         self.start_ms = (time.perf_counter() - began) * 1000
@@ -164,39 +205,94 @@ class Bridge(Client):
 
 
 class Table:
-    """Figures of both bridges; lower is better."""
+    """Figures of each bridge; lower is better. A ratio is another bridge's figure over hab's."""
 
     def __init__(self):
-        self.rows = collections.defaultdict(lambda: {"hab": [], "acp2api": []})
+        self.rows = collections.defaultdict(lambda: collections.defaultdict(list))
 
     def add(self, row, bridge, value):
         if value is not None:
             self.rows[row][bridge.kind].append(value)
 
     def show(self, groups=()):
-        ratios = {}
-        print(f"{'':44}{'hab':>10}{'acp2api':>10}{'ratio':>8}")
+        ratios = {kind: {} for kind in kinds()[1:]}
+        print(f"{'':44}{'hab':>10}" + "".join(f"{kind:>10}{'ratio':>8}" for kind in ratios))
         for row, figures in sorted(self.rows.items()):
             ours = median(figures["hab"])
-            if figures["acp2api"]:
-                theirs = median(figures["acp2api"])
-                ratios[row] = theirs / ours
-                print(f"{row:44}{ours:10.2f}{theirs:10.2f}{ratios[row]:8.1f}")
-            else:
-                print(f"{row:44}{ours:10.2f}{'failed':>10}")
+            line = f"{row:44}{ours:10.2f}"
+            for kind, found in ratios.items():
+                if figures[kind]:
+                    found[row] = median(figures[kind]) / ours
+                    line += f"{median(figures[kind]):10.2f}{found[row]:8.2f}"
+                else:
+                    line += f"{'failed':>10}{'':8}"
+            print(line)
         for group in groups:
-            found = [ratio for row, ratio in ratios.items() if row.startswith(group)]
-            if found:
-                print(
-                    f"{f'{group}, geometric mean of {len(found)}':64}{geometric_mean(found):8.1f}"
-                )
+            line = f"{f'{group}, geometric mean':54}"
+            for by_row in ratios.values():
+                found = [ratio for row, ratio in by_row.items() if row.startswith(group)]
+                line += f"{f'of {len(found)}':>10}"
+                line += f"{geometric_mean(found):8.2f}" if found else " " * 8
+            print(line)
+
+
+def kinds():
+    return ["hab", "acp2api", *["other"] * bool(OPTIONS.beside)]
 
 
 def alternating(name, rounds, program=(sys.executable, HAB)):
+    if name in rig.AGENTS:
+        check_time(name)  # A hab that finds a verdict in its state folder makes no check.
     for _ in range(rounds):
-        for kind in ("hab", "acp2api"):
+        for kind in kinds():
             with Bridge(kind, name, program) as bridge:
                 yield bridge
+                assert kind != "hab" or not CHECKED.search(bridge.log.read_text())
+
+
+@functools.cache
+def check_time(name):
+    """Have hab check an agent. Returns the check's seconds, and those until the first answer."""
+    with Bridge("hab", name) as bridge:
+        waited = bridge.first_token() / 1000
+        found = eventually(lambda: CHECKED.search(bridge.log.read_text()))
+        assert found[1] == "passed", bridge.log.read_text()
+    return float(found[2]), waited
+
+
+def check():
+    print(f"{'Seconds, with an empty state folder':60}{'check':>10}{'answer':>10}")
+    for name in NAMED or NINE:
+        show(name, check_time(name))
+
+
+def batch():
+    """Each request is a new chat, as when a script labels the rows of a table."""
+    table, count = Table(), count_of(200)
+    for name in NAMED or ("copilot", "claude"):
+        for bridge in alternating(name, OPTIONS.rounds):
+            bridge.first_token()
+            sizes = []
+
+            def ask(n, bridge=bridge, sizes=sizes):
+                if memory(".", "MemAvailable", "meminfo") < SPARE_MEGABYTES:
+                    return "not sent, for want of memory"
+                if n % 25 == 7:
+                    pids = [bridge.pid, *descendants(bridge.pid)]
+                    sizes.append(sum(memory(pid, "Pss", "smaps_rollup") for pid in pids))
+                answer = bridge.chat([system("Label the row."), user(f"[[say row-{n}]]")])
+                return "right" if f'row-{n}"' in answer.raw else f"status {answer.status}"
+
+            began = time.perf_counter()
+            with ThreadPoolExecutor(8) as pool:
+                endings = collections.Counter(pool.map(ask, range(count)))
+            seconds = time.perf_counter() - began
+            print(f"{bridge.kind} on {name}: {dict(endings)} in {seconds:.1f} s", flush=True)
+            assert endings["right"] == count or bridge.kind != "hab"
+            if endings["right"] == count:
+                table.add(f"{count} requests, s: {name}", bridge, seconds)
+                table.add(f"most MB (PSS) with the agent: {name}", bridge, max(sizes))
+    table.show()
 
 
 def real():
@@ -204,30 +300,31 @@ def real():
     table = Table()
     groups = ("bytes", "first request", "one line", "like Hermes", "continued", "replay", "loop")
     for name in REAL:
-        for bridge in alternating(name, 2):
+        for bridge in alternating(name, OPTIONS.rounds):
 
             def add(group, value, bridge=bridge):
                 table.add(f"{group}: {bridge.model}", bridge, value)
 
             time.sleep(BOOT_SECS)
             add("first request", bridge.first_token())
-            for _ in range(3):
+            for _ in range(count_of(3)):
                 time.sleep(PAUSE_SECS)
                 model = rig.ModelLog()
                 add("one line", bridge.first_token())
                 add("bytes", model.size())
             bridge.first_token([SYSTEM], tools=TOOLS)
-            for _ in range(3):
+            for _ in range(count_of(3)):
                 time.sleep(PAUSE_SECS)
                 add("like Hermes", bridge.first_token([SYSTEM], tools=TOOLS))
             time.sleep(PAUSE_SECS)
-            for _ in range(3):
+            for _ in range(count_of(3)):
                 add(
                     "continued",
                     bridge.first_token([*bridge.messages, assistant("ok")], tools=TOOLS),
                 )
-            add("loop", bridge.tool_loop(10))
-            for _ in range(3):
+            for _ in range(count_of(3)):
+                add("loop", bridge.tool_loop(10))
+            for _ in range(count_of(3)):
                 time.sleep(PAUSE_SECS)
                 add("replay", bridge.first_token([SYSTEM, *history(25_000)]))
     table.show(groups)
@@ -241,7 +338,7 @@ def fake():
     # As a module, like the installed command, hab starts from its cached bytecode.
     for program in ([sys.executable, HAB], [OWN_PYTHON, HAB], [sys.executable, "-m", "hab"]):
         table = Table()
-        for bridge in alternating("fake", 7, program):
+        for bridge in alternating("fake", count_of(5), program):
             table.add("start, ms", bridge, bridge.start_ms)
             bridge.cost(path, hello, 20)
             table.add("resident memory, MB", bridge, memory(bridge.pid))
@@ -366,12 +463,48 @@ def features():
         for scale in (5, 5000):
             for name, path, body in feature_requests(scale):
                 show(f"{name}, {scale} items, {path}", bridge.cost(f"/v1/{path}", body, 7))
-        show("status", bridge.cost("/v1/status", {}, 100))
-        show("the status page", bridge.cost("/", {}, 100))
     for name in REAL:
         argv = [sys.executable, HAB, "run", "echo", "--model", f"acp/{name}"]
+        subprocess.run(argv, stdout=subprocess.DEVNULL, check=True)  # This run makes the check.
         with subprocess.Popen(argv, stdout=subprocess.PIPE) as running:
             show(f"`run` on {name}, until the client has started", [timed(running.stdout.readline)])
+
+
+def write_usage(state, lines, days):
+    """A usage log of other habs, with that many lines spread over the last days."""
+    (state / "hab").mkdir()
+    for ago in reversed(range(days)):
+        day = str(datetime.date.today() - datetime.timedelta(ago))
+        with (state / f"hab/usage-{day[:7]}.jsonl").open("a") as log:
+            for n in range(lines // days):
+                entry = {"v": 1, "time": f"{day}T00:00:00+0000", "hab": f"{n // 500:08}"}
+                entry.update(agent=("fake", *SIX)[n % 7], model=f"model-{n % 3}")
+                entry.update(input_tokens=20_000, cached_tokens=n % 20_000, output_tokens=n % 900)
+                print(json.dumps(entry, separators=(",", ":")), file=log)
+
+
+def usage():
+    print(f"{'':60}{'clock ms':>10}{'CPU ms':>10}")
+    million, hello = count_of(10**6), {"messages": [user("Hello")]}
+    for lines, days in ((0, 1), (1000, 10), (million, 100), (million, 1)):
+        print(f"A log of {lines:,} lines, over {days} day{'s' * (days > 1)}")
+        with tempfile.TemporaryDirectory() as state:
+            write_usage(Path(state), lines, days)
+            bridge = Bridge("hab", "fake", state=state)
+            for asked in sorted({7, max(7, days)}):
+                argv = [*bridge.program, "usage", "--json", "--days", str(asked)]
+                began = time.perf_counter()
+                output = subprocess.check_output(argv, env=bridge.env)
+                show(f"  hab usage --days {asked}", [(time.perf_counter() - began) * 1000])
+            assert sum(row["input_tokens"] for row in json.loads(output)) == lines * 20_000
+            with bridge:
+                show("  start", [bridge.start_ms])
+                bridge.chat("warm")
+                show("  a request", bridge.cost("/v1/chat/completions", hello, count_of(300)))
+                for title, path in (("status", "/v1/status"), ("page", "/")):
+                    show(f"  the first {title}", bridge.cost(path, {}, 1))
+                    show(f"  a later {title}", bridge.cost(path, {}, count_of(100)))
+                show("  most resident memory, MB", [memory(bridge.pid, "VmHWM")])
 
 
 def soak_request(server, n):
@@ -429,14 +562,20 @@ def soak():
             return held, megabytes
 
         server.chat("warm")
+        half = count_of(10_000)
         held_at_first, _ = at_rest()
-        _, peak = load(range(10_000))  # Python keeps the memory that 64 requests at once need.
-        held, megabytes = load(range(10_000, 20_000))
+        _, peak = load(range(half))  # Python keeps the memory that 64 requests at once need.
+        held, megabytes = load(range(half, 2 * half))
         assert held == held_at_first and megabytes - peak < 1
 
 
 def agents_memory():
-    with Hab() as server:
+    state = {"XDG_STATE_HOME": str(Path.home() / "state")}
+    with Hab(env=state) as server:  # This hab makes the checks, so that the next makes none.
+        server.timeout = 120
+        for name in REAL:
+            assert server.chat("warm", model=f"acp/{name}").text == "ok"
+    with Hab(env=state) as server:
         server.timeout = 120
 
         def show_total(when):
@@ -455,9 +594,10 @@ def agents_memory():
             show(f"first token of the first request to {name}, ms", [bridge.first_token()])
     print("MB of an agent and its children, after 1, 10, 50, 100, 150 and 200 conversations")
     for name in REAL:
+        check_time(name)
         with Bridge("hab", name) as bridge:
             figures = []
-            for n in range(1, 201):
+            for n in range(1, count_of(200) + 1):
                 bridge.first_token()
                 if n in (1, 10, 50, 100, 150, 200):
                     time.sleep(PAUSE_SECS)
@@ -465,23 +605,32 @@ def agents_memory():
             print(f"{name:10}" + "".join(f"{figure:8.0f}" for figure in figures), flush=True)
 
 
+USUAL_PARTS = {"check": check, "fake": fake, "real": real, "usage": usage}
 PARTS = {
-    "fake": fake,
+    **USUAL_PARTS,
+    "batch": batch,
     "endpoints": endpoints,
     "features": features,
     "soak": soak,
-    "real": real,
     "memory": agents_memory,
+    "model": bench_model.run,
 }
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or list(PARTS)
-    if not {*PARTS, "model"} >= set(parts):
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--beside", type=os.path.abspath)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("parts", nargs="*")
+    parts = parser.parse_args(namespace=OPTIONS).parts or USUAL_PARTS
+    if not set(PARTS) >= set(parts):
         sys.exit(__doc__)
+    if OPTIONS.beside and os.path.basename(OPTIONS.beside) != "hab.py":
+        sys.exit("--beside takes a file that is named hab.py")
     if rig.inside():
         for part in parts:
             print(f"\n== {part}", flush=True)
-            PARTS.get(part, bench_model.run)()
+            PARTS[part]()
     elif rig.obstacle():
         sys.exit(rig.obstacle())
     else:
@@ -489,4 +638,4 @@ if __name__ == "__main__":
             rig.install()
             bench_model.install()
         python = ["env", f"OWN_PYTHON={sys.executable}", str(rig.ROOT / "python/bin/python")]
-        sys.exit(rig.run([*python, __file__, *parts]))
+        sys.exit(rig.run([*python, __file__, *sys.argv[1:]]))
