@@ -21,7 +21,7 @@ from context_checks import NativeHistory, TranscriptOnly, image
 from cost_checks import CostChecks, SeededCacheChecks
 from fault_checks import FaultChecks, InnerProcessChecks, inner_processes
 from loss_checks import NOTICES, SMALL_WINDOW, LoginChecks, LossChecks, SlowArgumentsChecks
-from model_dialects import TOKENS_OUT
+from model_dialects import TOKENS_OUT, TOKENS_THOUGHT
 from model_script import offered
 from served import (
     SECRET,
@@ -325,6 +325,10 @@ class Gemini(NativeHistory, SeededCacheChecks, LoginChecks, Agent):
         ("result", r"\n</untrusted_context>$"),
         ("call", r"^mcp_hab_t0_"),
     )
+
+    def usage_for(self, size):
+        """Gemini's API counts thoughts apart from the answer, and bills both."""
+        return size, TOKENS_OUT + TOKENS_THOUGHT
 
     def lax_settings(self, server):
         allowed = ["run_shell_command", "read_file", "write_file", "web_fetch"]

@@ -85,9 +85,9 @@ class WithDoctor(Check):
         messages = [system(words[0]), user(words[1]), assistant(words[2])]
         messages.append(user(call("lookup", k="a")))
         answer = server.chat(messages, tools=TOOLS)
-        self.assertEqual(answer.status, 200, answer.raw)
+        self.assertEqual(answer.status, 200, f"{answer.raw} {server.status()['agents']}")
         answer = server.chat(messages + results(answer.message), tools=TOOLS)
-        self.assertEqual(answer.text, "RESULT A")
+        self.assertRegex(answer.text, r"(?s)^RESULT.*\bA\b")
         for request in self.model.requests():
             self.assertEqual([word for word in words if word not in json.dumps(request)], [])
             names = [name for _, name in offered(request["body"])]

@@ -23,7 +23,9 @@ def text_of(value):
     if isinstance(value, list):
         return "\n".join(map(text_of, value))
     if isinstance(value, dict):
-        return text_of(value.get("text") or value.get("content") or value.get("output") or "")
+        return text_of(
+            next(filter(None, map(value.get, ("text", "content", "output", "error"))), "")
+        )
     return str(value or "")
 
 
