@@ -38,7 +38,17 @@ MODULES = (
     "sdk_checks",
 )
 # These classes take longest, so they start first and the short ones fill the gaps.
-LONGEST = ("Claude", "CodingClients", "Clients", "Copilot", "OpenCode", "Kilo", "Run", "Serving")
+LONGEST = (
+    "Claude",
+    "CodingClients",
+    "Clients",
+    "Copilot",
+    "OpenCode",
+    "Kilo",
+    "Doctor",
+    "Run",
+    "Serving",
+)
 PRINTING = threading.Lock()
 
 
