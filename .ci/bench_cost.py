@@ -5,8 +5,8 @@
     new       eight new chats that share a system prompt of 20 KB and 17 tools
     replay    eight turns of a chat of 60 to 100 KB, whose last message is never repeated as sent
     long      21 tool rounds, with a /retry, an interrupt, a background review and an idle spell
-    Aider     eight turns of the real Aider on 60 KB of files, with two edits
-    Hermes    15 tool rounds of the real Hermes in three turns, with an idle spell
+    Aider     eight turns of the real Aider on 60 KB of files, with an edit in every second turn
+    Hermes    15 tool rounds of the real Hermes in three turns, with idle spells between
 
 The cache is that of model.py, and a cached token costs a tenth. That cache matches whole blocks
 and never expires. Every request that reaches the model counts, an agent's side requests too.
@@ -260,7 +260,7 @@ def aider(url, model, _pause):
     files = {"notes.txt": prose(55_000), "a.txt": f"x = 0\n{prose(5000)}\n"}
     files[".aider.model.settings.yml"] = json.dumps(settings)
     edit = "a.txt\n```\n<<<<<<< SEARCH\nx = {}\n=======\nx = {}\n>>>>>>> REPLACE\n```\n"
-    answers = [answer for n in range(2) for answer in ("ok", "ok", "ok", edit.format(n, n + 1))]
+    answers = [answer for n in range(4) for answer in (edit.format(n, n + 1), "ok")]
     typed = "".join(f"{steps(say(answer))} {os.urandom(8).hex()}\n" for answer in answers)
     unwanted = (
         "check-update show-release-notes analytics pretty fancy-input git show-model-warnings"
@@ -271,7 +271,7 @@ def aider(url, model, _pause):
     with client_folder(files) as (folder, run):
         argv = [rig.ROOT / "aider/bin/aider", "--model", model, *flags]
         output = run(*argv, "--read", "notes.txt", "a.txt", typed=typed, **env)
-        assert (folder / "a.txt").read_text().startswith("x = 2"), output
+        assert (folder / "a.txt").read_text().startswith("x = 4"), output
 
 
 def hermes(url, model, pause):
