@@ -566,7 +566,8 @@ def soak():
         held_at_first, _ = at_rest()
         _, peak = load(range(half))  # Python keeps the memory that 64 requests at once need.
         held, megabytes = load(range(half, 2 * half))
-        assert held == held_at_first and megabytes - peak < 1
+        assert held == held_at_first, held_at_first
+        assert megabytes - peak < 1 or OPTIONS.quick  # A quick run ends before memory is level.
 
 
 def agents_memory():

@@ -260,7 +260,7 @@ def aider(url, model, _pause):
     files = {"notes.txt": prose(55_000), "a.txt": f"x = 0\n{prose(5000)}\n"}
     files[".aider.model.settings.yml"] = json.dumps(settings)
     edit = "a.txt\n```\n<<<<<<< SEARCH\nx = {}\n=======\nx = {}\n>>>>>>> REPLACE\n```\n"
-    answers = [answer for n in range(4) for answer in (edit.format(n, n + 1), "ok")]
+    answers = [answer for n in range(4) for answer in (edit.format(n, n + 1), f"ok {n}")]
     typed = "".join(f"{steps(say(answer))} {os.urandom(8).hex()}\n" for answer in answers)
     unwanted = (
         "check-update show-release-notes analytics pretty fancy-input git show-model-warnings"
