@@ -13,7 +13,7 @@ and never expires. Every request that reaches the model counts, an agent's side 
 
 For the direct cost, the client's requests go to the model in the agent's own dialect. On
 Anthropic's, they mark the system prompt and the last three messages. Aider and Hermes instead run
-against the model themselves, with their own marks, and only for Copilot and Claude.
+against the model themselves, and only for Copilot and Claude. Aider sets its own marks.
 
 Each run has text of its own, so only an agent's own instructions can be cached beforehand.
 """
@@ -275,9 +275,9 @@ def aider(url, model, _pause):
 
 
 def hermes(url, model, pause):
+    """The rig's Hermes lacks Anthropic's SDK, so it asks the model in the chat dialect."""
+    model = model.replace("claude-", "chat-")  # Under Claude's name, the cache would need marks.
     entry = {"provider": "custom", "base_url": f"{url}/v1", "api_key": "none", "default": model}
-    if model.startswith("claude"):
-        entry.update(base_url=url, api_mode="anthropic_messages")
     # A review would race with the exit of Hermes, and so be counted in only some runs.
     config = {"model": {**entry, "context_length": 200_000}}
     config["skills"] = {"creation_nudge_interval": 0}
