@@ -69,12 +69,13 @@ def bindings(body):
 
 def cache(body):
     """The request's tokens, and how many are cached. Anthropic stores only at a cache mark."""
-    marked = tuple(spelling(block) for block in nested(body) if "cache_control" in block)
     digest, size, cached = hashlib.sha256(body["model"].encode()), 0, 0
-    for unit in units(body):
+    for block in (block for group in groups(body) for block in group):
+        unit = spelling(block)
+        is_marked = any("cache_control" in inner for inner in nested(block))
         digest.update(unit.encode())
         size += len(unit) // 4
         cached = size if digest.digest() in STORED else cached
-        if not body["model"].startswith("claude") or unit.removesuffix("]").endswith(marked):
+        if not body["model"].startswith("claude") or is_marked:
             STORED.add(digest.digest())
     return size + 3, cached

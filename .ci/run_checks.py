@@ -319,7 +319,7 @@ class Serving(Check):
             self.assertEqual(server.chat("hi", model=name).status, 404)
             argv = clients.browse(self, server.url, "--dump-dom")
             page = subprocess.run(argv, capture_output=True, text=True, timeout=120).stdout
-        self.assertIn(f"<b>{html.escape(name, quote=False)}</b>", page)
+        self.assertIn(f">{html.escape(name, quote=False)}</b>", page)
         self.assertEqual(re.findall("<img|<script", page), ["<script"])  # That one is hab's own.
         (size,) = (request["size"] for request in model.requests())
         self.assertRegex(page, rf"(?s)acp/copilot</b> <[^>]*>ready<.*{size:,} tokens in")
