@@ -45,6 +45,7 @@ from test_hab import TOOLS, assistant, block, eventually, results, system, user
 
 IMAGE_NOTE = r"\n\[Tool '\w+' provided the following image data with mime-type: image/png\]$"
 DIRECTORY_NOTE = rf"\n\n{re.escape(NOT_YOUR_DIRECTORY)}$"
+QWEN_REMINDERS = "No skills are|The text below was supplied|Today's date is|Effective permissions"
 # This is hab as it would be after OpenCode had renamed the hooks that hab's plugin uses.
 RENAMED = """
 import sys, hab
@@ -447,7 +448,7 @@ class Qwen(NativeHistory, SeededCacheChecks, LoginChecks, Agent):
     instructions, skills = ".qwen/QWEN.md", (".qwen/skills",)
     users_files = (instructions, ".qwen/AGENTS.md", ".qwen/rules/a.md")
     adds = (
-        ("user", r"^<system-reminder>\nNo skills are currently available[^<]*</system-reminder>$"),
+        ("user", rf"^<system-reminder>\n({QWEN_REMINDERS})[^<]*</system-reminder>$"),
         ("user", r"^\(attached media from previous tool call\)$"),
         ("result", IMAGE_NOTE),
         ("call", r"^mcp__hab__"),

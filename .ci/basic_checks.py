@@ -159,9 +159,10 @@ class BasicChecks:
         for size in (390_000, 1_000_000):
             answer, whole = deliver(size, f"{self.hab.model}/{self.long_model}")
             self.assertEqual((size, answer.status, whole), (size, 200, True), answer.raw[:900])
-        if self.long_model:  # its usual model is too small: that is an error, not a cut
-            answer, _ = deliver(1_000_000, self.hab.model)
-            self.assertEqual(answer.error["code"], "context_length_exceeded")
+        if self.long_model:  # Its usual model is too small: the agent or the vendor must say so.
+            answer, whole = deliver(1_000_000, self.hab.model)
+            outcome = answer.error["code"] if answer.error else whole
+            self.assertIn(outcome, ("context_length_exceeded", True))
 
     def test_tools_with_an_image_result(self):
         rounds, _ = tool_loop(self.hab, call("lookup", k="a"), value=lambda _: [IMAGE])

@@ -181,7 +181,11 @@ class MeterChecks:
         reported = [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages]
         counted = [request["cached"] for request in self.model.requests()]
         self.assertGreater(counted[-1], 5000)
-        self.assertEqual(reported, counted)
+        self.assertEqual(reported[-1], counted[-1])
+        # These agents report usage only after the results, so hab estimates a reply with calls.
+        margin = 0.05 if self.name in ("opencode", "kilo", "goose", "kimi") else 0
+        for told, true, usage in zip(reported, counted, usages, strict=True):
+            self.assertAlmostEqual(told, true, delta=margin * usage["prompt_tokens"])
 
 
 class CostChecks(CacheChecks, MeterChecks):

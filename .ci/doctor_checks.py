@@ -127,6 +127,13 @@ class Newest(WithDoctor):
 
     name, rigged = "newest", [f"{name}@latest" for name in NINE]
 
+    def check_passes(self, name):
+        argv = [rig.AGENTS[name]["argv"][0], "--version"]
+        alone = subprocess.run(argv, input="", capture_output=True, text=True, timeout=120)
+        if alone.returncode:  # npm may have a release, and not yet its program for this machine.
+            self.skipTest(f"The release does not start even without hab: {alone.stderr[:200]}")
+        super().check_passes(name)
+
 
 @for_each_agent("is_live")
 class LiveDoctor(WithDoctor):

@@ -128,8 +128,8 @@ class VendorChecks:
                 self.model = rig.ModelLog()
                 answer = self.hab.chat(failing(status, words))
                 self.assertEqual((answer.status, answer.error["code"]), expected, answer.raw)
-                # Claude itself sends three requests before it reports a 400.
-                self.assertLessEqual(len(self.model.requests()), 3)
+                # Claude itself sends three requests before it reports a 400, and Goose four.
+                self.assertLessEqual(len(self.model.requests()), 4 if self.name == "goose" else 3)
 
     @per_dialect
     def test_a_400_that_is_not_the_historys_fault_costs_no_second_prompt(self):
