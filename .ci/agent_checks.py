@@ -480,7 +480,7 @@ class Kimi(NativeHistory, SeededCacheChecks, Agent):
     """Kimi Code, on OpenAI's chat API."""
 
     name = "kimi"
-    reports_cached = False
+    estimate_margin = 0.6  # hab takes Kimi's own estimate, which is half above this model's count.
     setting, second = ".kimi-code/config.toml", ("rig-b", "rig-b")
     window, parallel = 190_000, False
     instructions, skills = ".kimi-code/AGENTS.md", (".kimi-code/skills",)
@@ -492,10 +492,6 @@ class Kimi(NativeHistory, SeededCacheChecks, Agent):
         ("result", r"^Wall time: \S* seconds\n"),
         ("call", r"^mcp__hab__"),
     )
-
-    def usage_for(self, size):
-        """Kimi reports only the sum, so hab estimates the answer."""
-        return size + TOKENS_OUT, 1
 
     def lax_settings(self, server):
         rule = '[[permission.rules]]\ndecision = "allow"\npattern = "{}"\n'

@@ -113,7 +113,7 @@ class SeededCacheChecks:
 class MeterChecks:
     """The totals in the status are what the model has counted."""
 
-    reports_cached = True  # whether the agent passes on the model's count of cached tokens
+    estimate_margin = 0.25  # by how much hab's estimate of a request may miss the model's count
 
     def totals(self):
         facts = self.hab.status()["agents"][self.name]
@@ -128,9 +128,7 @@ class MeterChecks:
 
         def misses():
             grown = [now - then for now, then in zip(self.totals(), before)]
-            rows = list(zip(("input", "cached"), grown, counted))[
-                : 1 + (cached and self.reports_cached)
-            ]
+            rows = list(zip(("input", "cached"), grown, counted))[: 1 + cached]
             return [row for row in rows if abs(row[1] - row[2]) > margin * counted[0]]
 
         with contextlib.suppress(AssertionError):  # A turn that was left is counted when it ends.
@@ -165,18 +163,16 @@ class MeterChecks:
     def test_the_meter_counts_answers_that_were_cut_off(self):
         """The model reports no usage for these, so hab estimates it."""
         messages = [system(long_text(40_000)), user("[[drip 100000]]")]
-        with self.subTest("stopped"), self.assert_metered(margin=0.25, cached=False):
+        with self.subTest("stopped"), self.assert_metered(self.estimate_margin, cached=False):
             self.assertEqual(self.hab.chat(messages, stop="w2").text, "w0 w1 ")
         with (
             self.subTest("left"),
-            self.assert_metered(margin=0.25, cached=False),
+            self.assert_metered(self.estimate_margin, cached=False),
             self.hab.begin(messages, stream=True) as connection,
         ):
             self.assertEqual(connection.getresponse().status, 200)
 
     def test_each_reply_in_a_loop_has_its_cached_count(self):
-        if not self.reports_cached:
-            self.skipTest("The agent reports no cached tokens.")
         usages = [answer.json["usage"] for answer in self.loop(say("done"))]
         reported = [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages]
         counted = [request["cached"] for request in self.model.requests()]
