@@ -228,6 +228,14 @@ class Claude(
         is_off = body.get("thinking", {}).get("type") == "disabled"
         return "none" if is_off else body.get("output_config", {}).get("effort")
 
+    def test_a_name_of_habs_that_claude_code_has_saved_never_reaches_the_vendor(self):
+        home = self.new_home({".claude/settings.json": '{"model": "acp/copilot"}'})
+        with serve("claude", env={"HOME": str(home)}) as server:
+            for stream in (False, True, False):  # The later sessions are opened ahead of time.
+                self.assertEqual(server.chat("hi", stream=stream).text, "ok")
+                self.assertRegex(self.last_request()["model"], "^claude-")
+            self.assertNotIn("copilot", str(server.request("GET", "/v1/models").json))
+
     def test_a_list_moves_on_when_extra_usage_is_spent(self):
         self.check_list_moves_on(400, EXTRA_USAGE[1], 429)
 
