@@ -50,7 +50,7 @@ QWEN_REMINDERS = "No skills are|The text below was supplied|Today's date is|Effe
 RENAMED = """
 import sys, hab
 for name in ("opencode", "kilo"):
-    files = hab.PRESETS[name].deny["files"]
+    files = hab.PRESETS[name].files
     assert "experimental.chat." in files["hab.js"]
     files["hab.js"] = files["hab.js"].replace("experimental.chat.", "experimental.renamed.")
 sys.exit(hab.main())

@@ -46,7 +46,7 @@ import sys, hab
 write = hab.write_records
 hab.write_records = lambda path, records: write(path, ({"old": record} for record in records))
 for name in ("opencode", "kilo"):
-    hab.PRESETS[name].deny["files"]["hab.js"] = "throw new Error('outdated')"
+    hab.PRESETS[name].files["hab.js"] = "throw new Error('outdated')"
 sys.exit(hab.main())
 """
 

@@ -1,4 +1,4 @@
-"""Prints the lines of code and of prose in each section of hab.py, and fails above the ceiling.
+"""Prints the lines of code and of prose in each section of hab.py, and fails above the budget.
 
 Prose is comments and docstrings. A line of code with a comment at its end counts as both, and a
 blank line counts as neither.
@@ -12,7 +12,6 @@ import tokenize
 from pathlib import Path
 
 BUDGET = 7800
-CEILING = 8210  # hab.py is over its budget, and must not grow. Lower this as it shrinks.
 BANNER = "# == "
 
 
@@ -42,6 +41,4 @@ if __name__ == "__main__":
         print(f"{section:16}{code[section]:7,}{prose[section]:7,}")
     print(f"{'In all':16}{total:7,}{sum(prose.values()):7,}")
     if total > BUDGET:
-        print(f"hab.py has {total - BUDGET:,} lines of code more than its budget of {BUDGET:,}.")
-    if total > CEILING:
-        sys.exit(f"hab.py has grown past its ceiling of {CEILING:,} lines of code.")
+        sys.exit(f"hab.py has {total - BUDGET:,} lines of code more than its budget of {BUDGET:,}.")

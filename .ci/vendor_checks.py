@@ -128,8 +128,10 @@ class VendorChecks:
                 self.model = rig.ModelLog()
                 answer = self.hab.chat(failing(status, words))
                 self.assertEqual((answer.status, answer.error["code"]), expected, answer.raw)
+                # A request of the row before, such as Goose's try at a summary, may come late.
+                own = [each for each in self.model.requests() if quote(words) in str(each)]
                 # Claude itself sends three requests before it reports a 400, and Goose four.
-                self.assertLessEqual(len(self.model.requests()), 4 if self.name == "goose" else 3)
+                self.assertIn(len(own), range(1, 5 if self.name == "goose" else 4))
 
     @per_dialect
     def test_a_400_that_is_not_the_historys_fault_costs_no_second_prompt(self):
