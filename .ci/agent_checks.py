@@ -68,11 +68,16 @@ class Agent(BasicChecks, FaultChecks, LossChecks, VendorChecks, CostChecks, Serv
 
 
 class OtherDialect:
-    """An agent on another vendor's API than its class has, which takes only some checks."""
+    """An agent on another vendor's API than its class has, which takes only some checks.
+
+    A default run takes only the `foremost` agents on other dialects.
+    """
 
     @classmethod
     def runs(cls, check, everything):
-        return is_main(check) or (everything and hasattr(check, "is_per_dialect"))
+        if everything:
+            return is_main(check) or hasattr(check, "is_per_dialect")
+        return cls.foremost and is_main(check)
 
     @main
     @per_dialect

@@ -83,7 +83,7 @@ def tool_loop(server, prompt, tools=TOOLS, **how):
 
 
 def main(check):
-    """Mark a check that a default run makes on every agent, and on each other dialect."""
+    """Mark a check that a default run makes on every agent, and that other dialects take too."""
     check.is_main = True
     return check
 
