@@ -310,13 +310,17 @@ class OpenCodeOnGemini(OnlyVendorRules, OpenCode):
 
 
 class Kilo(OpenCode):
-    """Kilo, a fork of OpenCode."""
+    """Kilo, a slow fork of OpenCode. A default run has only Doctor's check of it."""
 
     name = "kilo"
     setting, settings = "kilo.json", ".config/kilo/kilo.json"
     instructions, skills = ".config/kilo/AGENTS.md", (".kilo/skills", ".claude/skills")
     users_files = (instructions, ".kilo/rules/a.md", ".claude/CLAUDE.md")
     moves = (with_images_after_results, with_images_before_text)
+
+    @classmethod
+    def runs(cls, check, everything):
+        return everything
 
 
 class Gemini(NativeHistory, SeededCacheChecks, LoginChecks, Agent):

@@ -21,7 +21,7 @@ import rig
 from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 from openresponses_types import types as open_responses
-from served import Pages, Served, call, say, serve
+from served import Pages, Served, call, only_in_all, say, serve
 from vendor_checks import failing
 
 from test_hab import TOOLS, assistant, eventually, tool, user
@@ -363,6 +363,7 @@ class Clients(WithClients):
                     structured = model.with_structured_output(City, method=method)
                     self.assertEqual(structured.invoke(prompt), PARIS)
 
+    @only_in_all
     def test_aider_edits_a_file(self):
         for name in self.names:
             (self.work / "a.py").write_text("x = 1\n")
@@ -394,6 +395,7 @@ class Clients(WithClients):
                 print(f"[{name}: {len(self.prompts())} prompts]", end=" ", file=sys.stderr)
                 self.assertNotIn("note.txt", turns[1], "the second turn was replayed")
 
+    @only_in_all
     def test_open_interpreter(self):
         program = (
             "import sys; from interpreter import interpreter as i\n"
@@ -407,6 +409,7 @@ class Clients(WithClients):
         output = self.client(python, "-c", program, self.url, prompt)
         self.assertRegex(output, r"RESULT\s+42")
 
+    @only_in_all
     def test_continue_cli(self):
         (self.work / "s.txt").write_text("read by continue")
         model = {"name": "hab", "provider": "openai", "model": self.hab.model, "apiKey": "x"}
@@ -462,6 +465,7 @@ class CodingClients(WithClients):
         (self.home / ".hermes/config.yaml").write_text(json.dumps({"model": settings}))
         return self.client(rig.ROOT / "hermes/bin/hermes", "chat", "-Q", "-q", *words, **how)
 
+    @only_in_all
     def test_no_client_retries_a_refusal(self):
         """The agent is Codex, which passes on the words of a refusal but not its status."""
         # Claude Code sends six requests before it reports such a 400.
@@ -505,6 +509,7 @@ class CodingClients(WithClients):
         work = opencode_work(self.work)  # Its title costs the third prompt.
         self.check_two_turns(self.opencode, "acp/copilot", work, ["--continue"], 3)
 
+    @only_in_all
     def test_claude_code_reads_a_pdf_and_goes_on(self):
         for model, seen in (
             ("acp/copilot", "A PDF stood here"),
@@ -519,9 +524,11 @@ class CodingClients(WithClients):
                 self.assertEqual(len(self.prompts()), 2, self.requests())
                 self.assertIn(seen, self.model.text())
 
+    @only_in_all
     def test_codex_knows_a_full_context(self):
         self.assertIn("ran out of room", self.codex("acp/copilot", FULL, may_fail=True))
 
+    @only_in_all
     def test_hermes_shortens_a_full_context(self):
         rounds = [call("terminal", command=f"seq {n}000 {n}999") for n in range(1, 10)]
         self.hermes("acp/copilot", steps(*rounds * 2, FULL), may_fail=True)
@@ -532,6 +539,7 @@ class CodingClients(WithClients):
         sizes = [len(json.dumps(request["body"])) for request in (refused, *later)]
         self.assertLess(min(sizes), 0.9 * sizes[0], f"{sizes}\n{self.requests()}")
 
+    @only_in_all
     def test_claude_code_compacts_a_full_context(self):
         # The hook only scripts the model's answer to the request for a summary.
         hook = {"type": "command", "command": f"echo '[[anew]]{say('the-summary')}'"}

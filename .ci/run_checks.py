@@ -31,6 +31,7 @@ from served import (
     call,
     is_main,
     main,
+    only_in_all,
     say,
     serve,
     tool_loop,
@@ -335,6 +336,7 @@ class Serving(Check):
             with self.subTest(name), serve(name, config=config, command=command) as server:
                 self.assertEqual(tool_loop(server, call("lookup", k="a"))[1], "RESULT A")
 
+    @only_in_all
     def test_only_one_agent_stays_running(self):
         def live():
             agents = server.request("GET", "/v1/status").json["agents"]
@@ -357,10 +359,6 @@ class Serving(Check):
 
 
 class AllAgents(Check):
-    @classmethod
-    def runs(cls, check, everything):
-        return everything or check is not cls.test_doctor_sends_no_prompt
-
     def test_found_on_path_and_codebuddy_asks_for_its_login(self):
         with RiggedHab() as server:
             server.timeout = 120
@@ -386,6 +384,7 @@ class AllAgents(Check):
         report = subprocess.run(command, capture_output=True, text=True, env=env)
         self.assertIn("FAIL  claude is not logged in. Run: claude-agent-acp", report.stdout)
 
+    @only_in_all
     def test_doctor_sends_no_prompt(self):
         model = rig.ModelLog()
         command = [sys.executable, rig.HERE.parent / "hab.py", "doctor", "--client", "hermes"]

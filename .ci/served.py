@@ -94,6 +94,12 @@ def per_dialect(check):
     return check
 
 
+def only_in_all(check):
+    """Mark a slow check that a default run leaves out."""
+    check.is_only_in_all = True
+    return check
+
+
 def is_main(check):
     return getattr(check, "is_main", False)
 
@@ -106,7 +112,7 @@ class Check(unittest.TestCase):
     @classmethod
     def runs(cls, check, everything):
         """Whether a run takes that method. `everything` is false in a default run."""
-        return True
+        return everything or not hasattr(check, "is_only_in_all")
 
 
 class Served(Check):
