@@ -49,10 +49,9 @@ QWEN_REMINDERS = "No skills are|The text below was supplied|Today's date is|Effe
 # This is hab as it would be after OpenCode had renamed the hooks that hab's plugin uses.
 RENAMED = """
 import sys, hab
-for name in ("opencode", "kilo"):
-    files = hab.PRESETS[name].files
-    assert "experimental.chat." in files["hab.js"]
-    files["hab.js"] = files["hab.js"].replace("experimental.chat.", "experimental.renamed.")
+files = hab.OpenCodeAdapter.files
+assert "experimental.chat." in files["hab.js"]
+files["hab.js"] = files["hab.js"].replace("experimental.chat.", "experimental.renamed.")
 sys.exit(hab.main())
 """
 

@@ -56,7 +56,7 @@ def install():
         subprocess.run([*conda, "llama.cpp=*=cpu*"], check=True)
         uv = [rig.ROOT / "node/bin/uv", "run", "-q", "--no-project", "--python", sys.executable]
         convert = [rig.HERE / "to_gguf.py", REPOSITORY, PLACE / "model.gguf"]
-        subprocess.run([*uv, "--with", "gguf,huggingface_hub,numpy", *convert], check=True)
+        subprocess.run([*uv, "--with", "gguf,huggingface_hub<1,numpy", *convert], check=True)
 
 
 def score(name, client):
