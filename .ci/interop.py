@@ -1,7 +1,7 @@
 """hab against the real agents and the real clients. Each class of checks gets a rig (see rig.py).
 
-    python3 .ci/interop.py                       all checks on Copilot, Claude and the clients, and
-                                                 the main ones on the other agents
+    python3 .ci/interop.py                       all but the slowest checks on Copilot, Claude and
+                                                 the clients, and the main ones on most other agents
     python3 .ci/interop.py --all                 all checks on all agents
     python3 .ci/interop.py -k Qwen               all checks on one agent
     python3 .ci/interop.py -k Qwen.test_pdfs     one check on one agent
